@@ -1,0 +1,34 @@
+"""Teach vision-language models to think with images."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rtwi_train.answers import grade
+from rtwi_train.errors import InputError
+from rtwi_train.question import Question
+from rtwi_train.trace import Trace
+
+if TYPE_CHECKING:
+    from rtwi_train.training.config import ColdStartConfig, RTWIConfig
+    from rtwi_train.training.grpo import RTWITrainer
+    from rtwi_train.training.sft import ColdStartTrainer
+
+__all__ = [
+    "ColdStartConfig",
+    "ColdStartTrainer",
+    "InputError",
+    "Question",
+    "RTWIConfig",
+    "RTWITrainer",
+    "Trace",
+    "grade",
+]
+
+# These load torch, so they are imported on first use.
+_LAZY = {"ColdStartConfig": "config", "RTWIConfig": "config", "RTWITrainer": "grpo", "ColdStartTrainer": "sft"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"rtwi_train.training.{_LAZY[name]}"), name)

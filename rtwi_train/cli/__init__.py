@@ -1,0 +1,44 @@
+"""The `rtwi` command. Each subcommand is imported only when it runs, so `vote` never loads torch."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from rtwi_train.errors import InputError
+
+COMMANDS = {
+    "demo": "train and evaluate a tiny model on the built-in task",
+    "sft": "cold-start a model on demonstrations",
+    "train": "train with GRPO and RTWI rewards",
+    "eval": "sample traces from a model or adapters, and vote",
+    "vote": "vote on a trace file",
+    "data": "show how a data source is read",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="rtwi", description="Teach vision-language models to think with images.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(arguments[:1]).command
+    try:
+        import_module(f"rtwi_train.cli.{command}").run(arguments[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (InputError, OSError) as error:
+        parser.exit(2, f"rtwi {command}: error: {error}\n")
+
+
+def command_parser(name: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(prog=f"rtwi {name}", description=COMMANDS[name], allow_abbrev=False)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)

@@ -1,0 +1,93 @@
+"""Attention over a packed sequence, driven by a `layout` keyword of the forward pass.
+
+It is installed once and never switched off: gradient checkpointing runs each layer again during the backward pass,
+with the same keywords but whatever attention is installed then. Without a layout the model is plain SDPA.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+NAME = "rtwi_shared_prefix"
+
+# (layer, query, key, value, scale) -> output. Tensors are [tokens, heads, head size].
+Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+
+
+class Layout:
+    """How to read one packed sequence. Not a dataclass, so that distributed wrappers pass it on untouched."""
+
+    def __init__(self, attend: Attend, read: Tensor | None, encode: Callable[[nn.Module], Any] | None) -> None:
+        self.attend = attend
+        self.read = read  # the tokens whose hidden states reach the output head; None for all
+        self.encode = encode  # gives the image features, from the backbone
+
+
+class Spans:
+    """Runs of queries, each with its own keys: some context that it sees whole, then itself, seen causally.
+
+    Spans of one shape go through SDPA together, so nothing is padded and no trace is scored against another.
+    """
+
+    def __init__(self, spans: Sequence[tuple[np.ndarray, np.ndarray]], device: torch.device) -> None:
+        by_shape = defaultdict(list)
+        for queries, keys in spans:
+            by_shape[len(queries), len(keys)].append((queries, keys))
+        self._shapes = [(len(alike), *shape) for shape, alike in by_shape.items()]
+        ordered = [span for alike in by_shape.values() for span in alike]
+        self._queries, self._keys = (
+            torch.from_numpy(np.concatenate(indices)).to(device) for indices in zip(*ordered, strict=True)
+        )
+        self._unsort = self._queries.argsort()
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        # One gather, then a split: the backward pass of a gather for each shape would cost a whole sequence each.
+        queries = query.index_select(0, self._queries).split([count * own for count, own, _ in self._shapes])
+        key_counts = [count * seen for count, _, seen in self._shapes]
+        keys, values = (states.index_select(0, self._keys).split(key_counts) for states in (key, value))
+        outputs = []
+        for (count, own, seen), *flat in zip(self._shapes, queries, keys, values, strict=True):
+            q, k, v = (states.unflatten(0, (count, -1)).transpose(1, 2) for states in flat)
+            output = scaled_dot_product_attention(q, k, v, causal_lower_right(own, seen), scale=scale, enable_gqa=True)
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self._unsort)
+
+
+def install(model: Any) -> None:
+    """Teach a transformers vision-language model the `layout` keyword."""
+    AttentionInterface.register(NAME, _attention)
+    AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+    model.set_attn_implementation({"text_config": NAME})
+    if not getattr(model.model, "reads_layouts", False):
+        model.model.reads_layouts = True
+        model.model.register_forward_pre_hook(_add_image_features, with_kwargs=True)
+        model.model.register_forward_hook(_keep_read_tokens, with_kwargs=True)
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, layout: Layout | None = None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    if layout is None:
+        return AttentionInterface()["sdpa"](module, query, key, value, mask, **kwargs)
+    # Under autocast, queries and keys leave the rotary embedding wider than the values.
+    q, k, v = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    return layout.attend(module.layer_idx, q, k, v, kwargs["scaling"])[None], None
+
+
+def _add_image_features(backbone: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    # Done inside the forward pass, where autocast and the distributed wrappers apply to the vision tower too.
+    if (layout := kwargs.get("layout")) and layout.encode:
+        kwargs = {**kwargs, "mm_encoder_outputs": {"image": layout.encode(backbone)}}
+    return args, kwargs
+
+
+def _keep_read_tokens(backbone: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    if (layout := kwargs.get("layout")) and layout.read is not None:
+        output.last_hidden_state = output.last_hidden_state.index_select(1, layout.read)

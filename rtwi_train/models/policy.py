@@ -1,0 +1,78 @@
+"""A model with its family, run on packed sequences."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from rtwi_train.errors import InputError
+from rtwi_train.models import attention
+from rtwi_train.models.family import Family
+from rtwi_train.models.qwen3_vl import Qwen3VL
+from rtwi_train.models.segment import Picture, Segment
+from rtwi_train.models.smolvlm import SmolVLM
+
+FAMILIES: dict[str, type[Family]] = {"qwen3_vl": Qwen3VL, "idefics3": SmolVLM}
+
+
+def family_of(config: Any) -> type[Family]:
+    if config.model_type not in FAMILIES:
+        known = ", ".join(f"{family.name} ({model_type})" for model_type, family in FAMILIES.items())
+        raise InputError(f"models of type {config.model_type!r} are not supported. Known families: {known}")
+    return FAMILIES[config.model_type]
+
+
+def without_peft(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def vision_parameters(model: Any) -> list[nn.Parameter]:
+    backbone = without_peft(model).model
+    return [p for name in family_of(model.config).vision_modules for p in getattr(backbone, name).parameters()]
+
+
+class Policy:
+    def __init__(self, model: Any, processor: Any) -> None:
+        self.model = model
+        self.family = family_of(model.config)(model.config, processor)
+        # Features from the rollout serve every later pass, unless training changes the tower that made them.
+        self.reuses_features = not any(parameter.requires_grad for parameter in vision_parameters(model))
+        attention.install(without_peft(model))
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def forward(
+        self,
+        model: nn.Module,
+        tokens: Segment,
+        positions: np.ndarray,
+        attend: attention.Attend,
+        read: Sequence[int] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Run one packed sequence through `model`: this policy's, a wrapper around it, or its reference."""
+        to_device = partial(torch.as_tensor, dtype=torch.long, device=self.device)
+        encode = partial(self._encode, tokens.pictures) if tokens.pictures else None
+        return model(
+            input_ids=to_device(tokens.ids)[None],
+            position_ids=to_device(positions).unsqueeze(-2),
+            attention_mask=to_device([[[[1]]]]),  # given a 4-D mask, transformers builds none of its own
+            use_cache=False,
+            layout=attention.Layout(attend, None if read is None else to_device(read), encode),
+            **kwargs,
+        )
+
+    def _encode(self, pictures: list[Picture], backbone: nn.Module) -> Any:
+        features = {picture: picture.features for picture in pictures if picture.features}
+        if new := [picture for picture in dict.fromkeys(pictures) if picture not in features]:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not self.reuses_features):
+                features.update(zip(new, self.family.encode(backbone, new), strict=True))
+        if self.reuses_features:
+            for picture in new:
+                picture.features = features[picture]
+        return self.family.encoder_output([features[picture] for picture in pictures])

@@ -1,0 +1,29 @@
+"""A question about an image."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from string import ascii_uppercase
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+ImageSource: TypeAlias = "str | Path | bytes | Image | Callable[[], Image]"
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    image: ImageSource  # opened only when the question is asked
+    question: str
+    answer: str
+    options: Sequence[str] = ()
+    category: str | None = None
+    boxes: Sequence[Sequence[float]] = ()  # x1, y1, x2, y2 in pixels
+
+    @property
+    def text(self) -> str:
+        """What the model reads: the question, then one lettered line for each option."""
+        lettered = (f"{letter}. {option}" for letter, option in zip(ascii_uppercase, self.options, strict=False))
+        return "\n".join([self.question, *lettered])

@@ -1,0 +1,106 @@
+"""Named, weighted reward terms over a group of traces. docs/method.md has the formulas."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rtwi_train.answers import is_correct
+from rtwi_train.errors import InputError
+from rtwi_train.reliability import ENTROPY_TOKENS, Stages, leap
+from rtwi_train.trace import Trace
+
+Term = Callable[[list[Trace]], Sequence[float]]
+Shaping = Callable[[np.ndarray, np.ndarray, float], np.ndarray]
+
+DEFAULT_WEIGHTS = {"correctness": 1.0, "mining": 0.1, "reasoning": 0.1, "leap": 0.05, "tool": 0.0}
+RANK_MARGIN = 0.1  # scores this far apart count as fully ordered
+MAX_ENTROPY = math.log(ENTROPY_TOKENS)
+
+
+class Scores(NamedTuple):
+    """A trace's reliability scores; NaN where it has none."""
+
+    mining: float = math.nan
+    reasoning: float = math.nan
+    leap: float = math.nan
+
+    @classmethod
+    def of(cls, trace: Trace, k: int) -> "Scores":
+        if not trace.finished:
+            return cls()
+        stages = Stages.of(trace)
+        reasoning = stages.reasoning.reliability(k)
+        if stages.mining is None or not trace.zoomed:
+            return cls(reasoning=reasoning)
+        mining = stages.mining.reliability(k)
+        return cls(mining, reasoning, leap(mining, reasoning))
+
+
+_LOWEST = Scores(mining=-MAX_ENTROPY, reasoning=-MAX_ENTROPY, leap=0.0)
+
+
+def _agreement(scores: np.ndarray, correct: np.ndarray, lowest: float) -> np.ndarray:
+    """Pays a right trace for ranking high in its group, and a wrong one for ranking low."""
+    term, scored = np.zeros(len(scores)), ~np.isnan(scores)
+    if (count := scored.sum()) >= 2:
+        own, right = scores[scored], correct[scored]
+        rank = np.clip((own[:, None] - own) / RANK_MARGIN, -1, 1).sum(axis=1) / (count - 1)
+        term[scored] = count / len(scores) * (right - right.mean()) * rank
+    return term
+
+
+def _bonus(scores: np.ndarray, correct: np.ndarray, lowest: float) -> np.ndarray:
+    """Pays right traces their score, mapped onto 0 to 1."""
+    return correct * np.nan_to_num(np.clip((scores - lowest) / MAX_ENTROPY, 0, 1))
+
+
+def _none(scores: np.ndarray, correct: np.ndarray, lowest: float) -> np.ndarray:
+    return np.zeros(len(scores))
+
+
+SHAPINGS: dict[str, Shaping] = {"agreement": _agreement, "bonus": _bonus, "none": _none}
+
+
+@dataclass(frozen=True)
+class Reward:
+    weights: Mapping[str, float] = field(default_factory=lambda: DEFAULT_WEIGHTS)  # for every term, by name
+    shaping: str = "agreement"
+    k: int = 16
+    own_terms: Mapping[str, Term] = field(default_factory=dict)
+    divide_by_deviation: bool = False
+
+    def terms(self, group: list[Trace]) -> dict[str, np.ndarray]:
+        correct = np.array([is_correct(trace) for trace in group], dtype=float)
+        scores = np.array([Scores.of(trace, self.k) for trace in group]).T
+        shaped = zip(Scores._fields, scores, _LOWEST, strict=True)
+        return {
+            "correctness": correct,
+            **{name: SHAPINGS[self.shaping](values, correct, lowest) for name, values, lowest in shaped},
+            "tool": correct * [trace.zoomed for trace in group],
+            **{name: _run_own_term(name, term, group) for name, term in self.own_terms.items()},
+        }
+
+    def assign(self, group: list[Trace]) -> None:
+        """Fill in each trace's terms, reward and advantage."""
+        terms = self.terms(group)
+        rewards = np.sum([self.weights[name] * values for name, values in terms.items()], axis=0)
+        # Equal rewards must give exact zeros, which rounding in the mean would not.
+        advantages = rewards - rewards.mean() if np.ptp(rewards) else np.zeros(len(group))
+        if self.divide_by_deviation:
+            advantages /= rewards.std(ddof=1) + 1e-4
+        for index, trace in enumerate(group):
+            trace.rewards = {name: float(values[index]) for name, values in terms.items()}
+            trace.reward, trace.advantage = float(rewards[index]), float(advantages[index])
+
+
+def _run_own_term(name: str, term: Term, group: list[Trace]) -> np.ndarray:
+    values = np.array(term(group), dtype=float)
+    if values.shape != (len(group),) or not np.isfinite(values).all():
+        raise InputError(
+            f"reward term {name} must return one finite number for each of the {len(group)} traces; "
+            f"for question {group[0].qid!r} it returned {values.tolist()}"
+        )
+    return values

@@ -1,0 +1,1 @@
+"""Sampling multi-turn traces: the one loop behind training and evaluation."""

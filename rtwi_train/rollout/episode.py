@@ -1,0 +1,154 @@
+"""The rules of one conversation: prompts, calls, observations, limits and stop reasons."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from PIL import Image
+
+from rtwi_train.answers import extract_answer
+from rtwi_train.data.images import question_image
+from rtwi_train.errors import InputError
+from rtwi_train.models.family import Family
+from rtwi_train.models.segment import Picture, Segment
+from rtwi_train.question import Question
+from rtwi_train.rollout.sampling import MEASURES, Sample
+from rtwi_train.rollout.tools import Failure, Toolbox
+from rtwi_train.rollout.zoom import View
+from rtwi_train.settings import Settings
+from rtwi_train.trace import Trace, Turn
+
+
+@dataclass
+class Environment:
+    family: Family
+    settings: Settings
+    toolbox: Toolbox
+    withhold_crops: bool = False  # a control: every image that a tool returns is blank
+
+    @cached_property
+    def _prompt_template(self) -> str:
+        schemas = self.toolbox.schemas if self.settings.describe_tools else []
+        return self.family.prompt_template(self.settings.system_prompt, schemas)
+
+    def begin(self, questions: Sequence[Question], group_size: int) -> list[list["Episode"]]:
+        """A group of episodes for each question. Questions about one image share its pictures."""
+        galleries: dict[Hashable, Gallery] = {}
+        groups = []
+        for question in questions:
+            key = question.image if isinstance(question.image, str | Path | bytes) else id(question.image)
+            if key not in galleries:
+                galleries[key] = Gallery(self, question_image(question))
+            prompt = self.family.fill(self._prompt_template, [galleries[key].overview, question.text])
+            if len(prompt) >= self.family.context_length:
+                raise InputError(
+                    f"question {question.id!r}: its prompt has {len(prompt):,} tokens, and the model reads "
+                    f"{self.family.context_length:,}. Shorten it or lower max_pixels"
+                )
+            groups.append([Episode(self, question, idx, prompt, galleries[key]) for idx in range(group_size)])
+        return groups
+
+
+class Gallery:
+    """One source image and the pictures made from it, each made once."""
+
+    def __init__(self, environment: Environment, source: Image.Image) -> None:
+        self._environment, self.source = environment, source
+        settings = environment.settings
+        self.overview = environment.family.picture(source, settings.min_pixels, settings.max_pixels)
+        self._crops: dict[tuple[int, ...], Picture] = {}
+
+    def picture(self, view: View) -> Picture:
+        if view.source is not self.source:
+            return self._resize(view.image)
+        if view.box not in self._crops:
+            self._crops[view.box] = self._resize(view.image)
+        return self._crops[view.box]
+
+    def _resize(self, image: Image.Image) -> Picture:
+        settings = self._environment.settings
+        if self._environment.withhold_crops:
+            image = Image.new("RGB", image.size, "grey")
+        return self._environment.family.picture(image, settings.crop_min_pixels, settings.crop_max_pixels)
+
+
+class Episode:
+    """A trace in the making, with the exact tokens that the model read and wrote."""
+
+    def __init__(
+        self, environment: Environment, question: Question, idx: int, prompt: Segment, gallery: Gallery
+    ) -> None:
+        self._environment, self._gallery = environment, gallery
+        self._images = [View.whole(gallery.source)]
+        self.source_size = gallery.source.size
+        self.prompt = prompt  # one object for the whole group
+        self.suffix = Segment()  # turns and observations
+        self.sampled: list[int] = []  # where in the suffix the model wrote
+        self.trace = Trace(
+            qid=question.id,
+            idx=idx,
+            question=question.question,
+            ground_truth=question.answer,
+            options=list(question.options),
+            category=question.category,
+            thinking=environment.family.thinking,
+            vocab_size=environment.family.config.get_text_config().vocab_size,
+        )
+
+    @property
+    def max_turn_tokens(self) -> int:
+        return min(self._room, self._environment.settings.max_turn_tokens)
+
+    @property
+    def _room(self) -> int:
+        in_context = self._environment.family.context_length - len(self.prompt)
+        return min(self._environment.settings.max_completion_length, in_context) - len(self.suffix)
+
+    def take_turn(self, sample: Sample) -> Segment | None:
+        """Record a turn. Returns the observation that the model reads next, or None when the trace is over."""
+        family = self._environment.family
+        ended = sample.ids[-1] in family.stop_ids
+        turn = Turn(family.tokens.decode(sample.ids[:-1] if ended else sample.ids))
+        self._record(sample, turn)
+        if not ended:
+            return self._stop("token_limit")
+        reply = family.read_reply(turn.text)
+        calls = family.read_calls(reply)
+        turn.calls = len(calls)
+        if not calls:
+            self.trace.pred_answer = extract_answer(reply)
+            return self._stop("no_answer" if self.trace.pred_answer is None else "answer")
+        if len(self.trace.turns) >= self._environment.settings.max_turns:
+            return self._stop("turn_limit")
+        return self._observe(self._environment.toolbox.run(calls, self._images), turn)
+
+    def _observe(self, results: list[View | str | Failure], turn: Turn) -> Segment | None:
+        observation = self._environment.family.observation([self._show(result) for result in results])
+        if len(observation) >= self._room:  # whole or not at all, so that no image is cut
+            return self._stop("token_limit")
+        views = [result for result in results if isinstance(result, View)]
+        turn.boxes = [list(view.box) for view in views if view.source is self._gallery.source]
+        turn.errors = [result.message for result in results if isinstance(result, Failure)]
+        self._images += views
+        self.suffix.extend(observation)
+        return observation
+
+    def _show(self, result: View | str | Failure) -> Picture | str:
+        if isinstance(result, Failure):
+            return f"Error: {result.message}"
+        return self._gallery.picture(result) if isinstance(result, View) else result
+
+    def _record(self, sample: Sample, turn: Turn) -> None:
+        self.trace.turns.append(turn)
+        self.trace.turn_boundaries.append([len(self.sampled), len(self.sampled) + len(sample.ids) - 1])
+        self.trace.token_ids += sample.ids
+        for name, values in zip(MEASURES, zip(*sample.measures, strict=True), strict=False):
+            getattr(self.trace, name).extend(values)
+        self.sampled += range(len(self.suffix), len(self.suffix) + len(sample.ids))
+        self.suffix.ids += sample.ids
+
+    def _stop(self, reason: str) -> Segment | None:
+        self.trace.stop_reason = reason
+        del self._gallery, self._images  # full-resolution images are large, and episodes outlive the rollout
+        return None

@@ -1,0 +1,71 @@
+"""Describing tools to the model, and running its calls."""
+
+import inspect
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from PIL.Image import Image
+from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+from rtwi_train.data.images import load_image
+from rtwi_train.errors import InputError
+from rtwi_train.models.family import Call, Schema
+from rtwi_train.plugins import Function, named_functions
+from rtwi_train.rollout.zoom import View, image_zoom_in_tool
+
+MAX_CALLS_A_TURN = 8
+MAX_ERROR_CHARACTERS = 200
+IMAGES = "images"  # a parameter of this name gets the conversation's images, and is hidden from the model
+
+
+class Failure(NamedTuple):
+    message: str
+
+
+class Toolbox:
+    def __init__(self, own_tools: Iterable[str | Function] = ()) -> None:
+        self._tools = named_functions([image_zoom_in_tool, *own_tools])
+        self.names = list(self._tools)
+        self.schemas = [_schema(name, tool) for name, tool in self._tools.items()]
+        self._signatures = {name: inspect.signature(tool) for name, tool in self._tools.items()}
+
+    def run(self, calls: list[Call], images: list[View]) -> list[View | str | Failure]:
+        """The results of a turn's calls. A call may name an image that an earlier call of the turn returned."""
+        results: list[View | str | Failure] = []
+        for call in calls[:MAX_CALLS_A_TURN]:
+            try:
+                results.append(self._run(call, images + [result for result in results if isinstance(result, View)]))
+            except Exception as error:  # the arguments come from a model, so any failure may be the call's
+                results.append(Failure(str(error)[:MAX_ERROR_CHARACTERS] or type(error).__name__))
+        if len(calls) > MAX_CALLS_A_TURN:
+            results.append(Failure(f"only the first {MAX_CALLS_A_TURN} calls of a turn are run"))
+        return results
+
+    def _run(self, call: Call, images: list[View]) -> View | str:
+        if not isinstance(call.name, str) or not isinstance(call.arguments, dict):
+            raise ValueError("a call needs a name, and arguments in valid JSON")
+        if call.name not in self._tools:
+            raise ValueError(f"unknown tool; use {', '.join(self._tools)}")
+        signature = self._signatures[call.name]
+        arguments = {**call.arguments, IMAGES: images} if IMAGES in signature.parameters else call.arguments
+        signature.bind(**arguments)  # its errors do not mention Python's names
+        result = self._tools[call.name](**arguments)
+        if isinstance(result, Image):
+            if not result.width or not result.height:
+                raise ValueError("the image is empty")
+            return View.whole(load_image(result))
+        return result if isinstance(result, View) else str(result)
+
+
+def _schema(name: str, tool: Function) -> Schema:
+    def described() -> None: ...
+
+    shown = [parameter for parameter in inspect.signature(tool).parameters.values() if parameter.name != IMAGES]
+    hints = inspect.get_annotations(tool, eval_str=True)
+    described.__name__, described.__doc__ = name, tool.__doc__
+    described.__annotations__ = {key: hint for key, hint in hints.items() if key not in (IMAGES, "return")}
+    described.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    try:
+        return get_json_schema(described)
+    except (DocstringParsingException, TypeHintParsingException) as error:
+        raise InputError(f"the tool {name} needs type hints and a docstring with an Args section: {error}") from None

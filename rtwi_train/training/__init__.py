@@ -1,0 +1,1 @@
+"""Cold-start SFT and GRPO, both on packed sequences."""

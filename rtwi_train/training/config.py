@@ -1,0 +1,194 @@
+"""The options of both trainers. docs/training.md describes them."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+from trl import GRPOConfig
+
+from rtwi_train.errors import InputError
+from rtwi_train.models.loading import DTYPES, has_fast_bfloat16
+from rtwi_train.rewards import DEFAULT_WEIGHTS, SHAPINGS, Scores
+from rtwi_train.settings import Settings
+
+# What each of trl's losses averages over within one call. The last three divide by the whole batch's tokens.
+LOSS_UNITS = {
+    **dict.fromkeys(("grpo", "dr_grpo", "sapo", "luspo"), "traces"),
+    "bnpo": "tokens",
+    **dict.fromkeys(("dapo", "cispo", "vespo"), None),
+}
+
+# Every other option that GRPOConfig adds must stay at its default, so one that trl adds later is refused too.
+_HONOURED_GRPO_OPTIONS = {
+    *("num_generations", "max_completion_length", "generation_batch_size", "steps_per_generation", "num_iterations"),
+    *("temperature", "shuffle_dataset", "disable_dropout", "reward_weights", "scale_rewards"),
+    *("loss_type", "epsilon", "epsilon_high", "delta", "importance_sampling_level", "mask_truncated_completions"),
+    *("sapo_temperature_neg", "sapo_temperature_pos", "vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg"),
+    *("vespo_lambda_neg", "beta", "use_bias_correction_kl", "sync_ref_model", "ref_model_mixup_alpha"),
+    "ref_model_sync_steps",
+}
+_REFUSED_TRAINER_OPTIONS = (
+    *("eval_strategy", "eval_on_start", "do_eval", "do_predict", "load_best_model_at_end", "auto_find_batch_size"),
+    *("label_smoothing_factor", "neftune_noise_alpha", "use_liger_kernel", "torch_compile", "torch_compile_backend"),
+    *("torch_compile_mode", "fsdp", "parallelism_config", "remove_unused_columns", "train_sampling_strategy"),
+    "include_num_input_tokens_seen",
+)
+_SAVED = " Default: as saved with the adapter or model, else as in docs/training.md."
+
+
+def _option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass
+class RunOptions:
+    """The model, the data and the conversation."""
+
+    model_name_or_path: str | None = _option(None, "A folder or Hub id. Default: the adapter's base model.")
+    adapter: str | None = _option(None, "A LoRA adapter to go on training.")
+    data: str | None = _option(None, "A JSON Lines question file, or signs:name=value,... for the built-in task.")
+    dtype: str | None = _option(None, "Of the weights. Default: bfloat16 for LoRA under bf16, else float32.")
+    use_peft: bool = _option(True, "Train a LoRA adapter; false trains the weights themselves.")
+    lora_r: int = _option(16, "The rank of a new adapter.")
+    lora_alpha: int = _option(32, "The scale of a new adapter.")
+    train_vision: bool = _option(False, "Train the vision tower too. Images are then encoded again in every pass.")
+    tools: list[str] | None = _option(None, "Your own tools, as module:function.")
+    system_prompt: str | None = _option(None, "The system prompt." + _SAVED)
+    describe_tools: bool | None = _option(None, "Put the tools' schemas in the prompt." + _SAVED)
+    min_pixels: int | None = _option(None, "Smaller overviews are enlarged." + _SAVED)
+    max_pixels: int | None = _option(None, "Larger overviews are reduced." + _SAVED)
+    crop_min_pixels: int | None = _option(None, "Smaller crops are enlarged." + _SAVED)
+    crop_max_pixels: int | None = _option(None, "Larger crops are reduced." + _SAVED)
+    max_turns: int | None = _option(None, "Turns in a trace, the answer's included." + _SAVED)
+    max_turn_tokens: int | None = _option(None, "Sampled tokens in a turn." + _SAVED)
+    max_completion_length: int | None = _option(None, "Tokens after the prompt, observations included." + _SAVED)
+    # Defaults that differ from transformers'.
+    bf16: bool | None = _option(None, "Mixed precision. Default: on where a GPU has bfloat16.")
+    activation_checkpointing: bool | None = _option(None, "Gradient checkpointing. Default: on.")
+    remove_unused_columns: bool = _option(False, "Not supported.")
+    logging_steps: float = _option(10, "Log every this many steps.")
+
+    def _prepare(self: Any) -> None:
+        self._refuse_changes(_REFUSED_TRAINER_OPTIONS)
+        self._check_switches()
+        Settings().updated_from(self)
+        self._check_choice("dtype", (None, *DTYPES))
+        self._check_positive("lora_r", "lora_alpha", "per_device_train_batch_size", "gradient_accumulation_steps")
+        if self.adapter and not self.use_peft:
+            raise InputError("adapter needs use_peft: true")
+        if self.bf16 is None:
+            self.bf16 = has_fast_bfloat16() and not self.fp16 and not self.use_cpu
+        if self.activation_checkpointing is None and self.gradient_checkpointing is None:
+            self.activation_checkpointing = True
+        self.dataloader_pin_memory = False  # batches hold no tensors
+        if not torch.accelerator.is_available() and self.ddp_backend is None:
+            self.use_cpu = True  # several CPU processes would otherwise each train alone
+
+    def _refuse_changes(self, names: Iterable[str]) -> None:
+        defaults = {item.name: item.default for item in fields(self)}
+        for name in names:
+            if defaults[name] is not MISSING and getattr(self, name) != defaults[name]:
+                raise InputError(f"{name} is not supported by rtwi-train; remove it (it is {getattr(self, name)!r})")
+
+    def _check_switches(self) -> None:
+        for item in fields(self):
+            if item.type in (bool, bool | None) and not isinstance(getattr(self, item.name), bool | None):
+                raise InputError(f"{item.name} must be true or false, not {getattr(self, item.name)!r}")
+
+    def _check_choice(self, name: str, choices: Iterable[str | None]) -> None:
+        if getattr(self, name) not in choices:
+            raise InputError(f"{name} must be one of {', '.join(filter(None, choices))}, not {getattr(self, name)!r}")
+
+    def _check_positive(self, *names: str) -> None:
+        for name in names:
+            if type(getattr(self, name)) is not int or getattr(self, name) < 1:
+                raise InputError(f"{name} must be a whole number above 0, not {getattr(self, name)!r}")
+
+
+@dataclass
+class ColdStartConfig(RunOptions, TrainingArguments):
+    traces: str | None = _option(None, "Learn from the right traces of this trace file, not from the rows' boxes.")
+    learning_rate: float = _option(1e-4, "The initial learning rate.")
+    num_train_epochs: float = _option(1.0, "Passes over the demonstrations.")
+
+    def __post_init__(self) -> None:
+        self._prepare()
+        super().__post_init__()
+
+
+@dataclass
+class RTWIConfig(RunOptions, GRPOConfig):
+    shaping: str = _option("agreement", "How reliability is rewarded: agreement, bonus or none.")
+    correctness_weight: float = _option(DEFAULT_WEIGHTS["correctness"], "Of being right.")
+    mining_weight: float = _option(DEFAULT_WEIGHTS["mining"], "Of the mining stage's reliability.")
+    reasoning_weight: float = _option(DEFAULT_WEIGHTS["reasoning"], "Of the reasoning stage's reliability.")
+    leap_weight: float = _option(DEFAULT_WEIGHTS["leap"], "Of the leap between the two.")
+    tool_weight: float = _option(DEFAULT_WEIGHTS["tool"], "Of being right and having zoomed.")
+    reliability_k: int = _option(16, "How many of a stage's largest entropies make its reliability.")
+    reward_terms: list[str] | None = _option(None, "Your own terms, as module:function, weighted by reward_weights.")
+    max_tokens_per_pass: int = _option(16384, "The token budget of one forward and backward pass.")
+    rollout_batch_size: int = _option(64, "Traces sampled at a time on each device.")
+    trace_steps: int = _option(50, "Save some groups as a trace file every this many steps; 0 for never.")
+    trace_groups: int = _option(4, "How many groups to save.")
+    # Defaults that differ from trl's.
+    learning_rate: float | None = _option(None, "Default: 1e-5 for LoRA, 1e-6 for full fine-tuning.")
+    scale_rewards: str = _option("none", "none, or group to divide advantages by the group's deviation.")
+    disable_dropout: bool = _option(True, "Dropout would make the trained policy differ from the sampled one.")
+
+    def __post_init__(self) -> None:
+        self._prepare()
+        for name, default in (("top_k", 0), ("top_p", 1.0)):
+            if getattr(self, name) != default:
+                raise InputError(f"{name} is not supported: sampling a truncated distribution biases the gradient")
+        added = {item.name for item in fields(GRPOConfig)} - {item.name for item in fields(TrainingArguments)}
+        self._refuse_changes(sorted(added - _HONOURED_GRPO_OPTIONS))
+        self._check_positive("reliability_k", "max_tokens_per_pass", "rollout_batch_size", "trace_groups")
+        self._check_positive("num_generations", "num_iterations")
+        if not self.temperature > 0:
+            raise InputError(f"temperature must be above 0, not {self.temperature}")
+        if self.learning_rate is None:
+            self.learning_rate = 1e-5 if self.use_peft else 1e-6
+        self._check_groups_stay_whole()
+        super().__post_init__()
+        self._check_choice("shaping", SHAPINGS)
+        self._check_choice("loss_type", LOSS_UNITS)
+        self._check_choice("scale_rewards", ("none", "group"))
+        self._check_choice("importance_sampling_level", ("token", "sequence"))
+        self._check_steps_align()
+        self._check_weights()
+
+    @property
+    def term_weights(self) -> dict[str, float]:
+        return {name: getattr(self, f"{name}_weight") for name in DEFAULT_WEIGHTS}
+
+    def _check_groups_stay_whole(self) -> None:
+        batch, size = self.per_device_train_batch_size, self.num_generations
+        if batch % size:
+            raise InputError(
+                f"per_device_train_batch_size {batch} = {batch // size} x num_generations {size} + {batch % size}, "
+                f"which cuts a group. Use a multiple of {size}, such as {(batch // size + 1) * size}. "
+                "The memory of the update is set by max_tokens_per_pass, not by the batch size."
+            )
+
+    def _check_steps_align(self) -> None:
+        per_rollout, per_update = self.steps_per_generation * self.num_iterations, self.gradient_accumulation_steps
+        if max(per_rollout, per_update) % min(per_rollout, per_update):
+            raise InputError(
+                f"steps_per_generation {self.steps_per_generation} x num_iterations {self.num_iterations} = "
+                f"{per_rollout} and gradient_accumulation_steps {per_update}: one must be a multiple of the other"
+            )
+
+    def _check_weights(self) -> None:
+        if not all(math.isfinite(weight) for weight in [*self.term_weights.values(), *(self.reward_weights or [])]):
+            raise InputError("reward weights must be finite numbers")
+        shaped = sum(abs(self.term_weights[name]) for name in Scores._fields)
+        if self.shaping == "agreement" and shaped >= self.correctness_weight / 3:
+            warnings.warn(
+                f"the mining, reasoning and leap weights sum to {shaped:g}, a third of correctness_weight or more, "
+                "so a wrong trace may get a positive advantage",
+                stacklevel=4,
+            )

@@ -1,0 +1,90 @@
+"""Demonstrations for the cold start, played through the same episodes as rollouts."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rtwi_train.answers import is_correct, normalise
+from rtwi_train.errors import InputError
+from rtwi_train.models.family import Family
+from rtwi_train.question import Question
+from rtwi_train.rollout.episode import Environment, Episode
+from rtwi_train.rollout.sampling import Sample
+from rtwi_train.rollout.tools import MAX_CALLS_A_TURN
+from rtwi_train.rollout.zoom import box_for_call
+from rtwi_train.trace import read_traces
+
+
+@dataclass(frozen=True)
+class Script:
+    """A question, with recorded turns as (text, token ids); without any, it zooms into its boxes and answers."""
+
+    question: Question
+    turns: Sequence[tuple[str, list[int]]] = ()
+
+
+def scripts_from_boxes(questions: list[Question], source: str) -> list[Script]:
+    if bad := [question for question in questions if not 1 <= len(question.boxes) <= MAX_CALLS_A_TURN]:
+        raise InputError(
+            f"{source}: a cold start needs 1 to {MAX_CALLS_A_TURN} boxes in every row, or a trace file in `traces`. "
+            f"{len(bad)} of {len(questions)} rows fail that; the first, id {bad[0].id!r}, has {len(bad[0].boxes)}"
+        )
+    return [Script(question) for question in questions]
+
+
+def scripts_from_traces(questions: list[Question], path: Path) -> list[Script]:
+    """The right traces of a file, less those with a failed call, which should not be taught."""
+    by_id, scripts = {question.id: question for question in questions}, []
+    for trace in read_traces(path):
+        question = by_id.get(str(trace.qid))
+        if question is None or question.question != trace.question:
+            raise InputError(f"{path}: question {trace.qid!r} is not in the data; `data` must be what was evaluated")
+        if len(trace.turns) != len(trace.turn_boundaries):
+            raise InputError(f"{path}: question {trace.qid!r} has no turn texts to learn from")
+        trace.ground_truth = question.answer
+        if is_correct(trace) and not any(turn.errors for turn in trace.turns):
+            ids = (trace.token_ids[first : last + 1] for first, last in trace.turn_boundaries)
+            scripts.append(Script(question, [(turn.text, own) for turn, own in zip(trace.turns, ids, strict=True)]))
+    if not scripts:
+        raise InputError(f"{path}: no trace is right and free of failed calls")
+    return scripts
+
+
+class Demonstrations:
+    """A data set of finished episodes, each rendered when it is needed."""
+
+    def __init__(self, environment: Environment, scripts: list[Script]) -> None:
+        # A demonstration is taught whole, whatever the limits on sampling.
+        settings = replace(environment.settings, max_turns=sys.maxsize, max_completion_length=sys.maxsize)
+        self._environment, self._scripts = replace(environment, settings=settings), scripts
+
+    def __len__(self) -> int:
+        return len(self._scripts)
+
+    def __getitem__(self, index: int) -> Episode:
+        family, script = self._environment.family, self._scripts[index]
+        [[episode]] = self._environment.begin([script.question], 1)
+        turns = script.turns or _zoom_and_answer(family, script.question, episode.source_size)
+        for number, (text, ids) in enumerate(turns, 1):
+            going_on = episode.take_turn(Sample(_turn_ids(family, text, ids))) is not None
+            if going_on != (number < len(turns)):
+                raise InputError(
+                    f"question {script.question.id!r}: turn {number} of its demonstration does not replay with "
+                    f"{family.name} ({episode.trace.stop_reason}). Is the trace from another model family?"
+                )
+        return episode
+
+
+def _zoom_and_answer(family: Family, question: Question, size: tuple[int, int]) -> list[tuple[str, list[int]]]:
+    answer = normalise(question.answer, question.options) if question.options else question.answer
+    replies = family.write_zooms([box_for_call(box, size) for box in question.boxes]), f"\\boxed{{{answer}}}"
+    return [(family.write_reply(reply), []) for reply in replies]
+
+
+def _turn_ids(family: Family, text: str, recorded: list[int]) -> list[int]:
+    """The recorded ids if they spell the text in this tokenizer, else the text's own."""
+    usable = recorded and recorded[-1] in family.stop_ids and set(recorded).isdisjoint(family.banned_ids)
+    if usable and family.tokens.decode(recorded[:-1]) == text:
+        return recorded
+    return [*family.tokens.text(text, family.markup), family.end_of_turn_id]

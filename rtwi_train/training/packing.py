@@ -1,0 +1,69 @@
+"""The shared-prefix pass: each prompt once, followed by the suffixes that continue it."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rtwi_train.models.attention import Spans
+from rtwi_train.models.policy import Policy
+from rtwi_train.models.segment import Segment
+from rtwi_train.rollout.episode import Episode
+
+
+def split_by_tokens(episodes: Sequence[Episode], budget: int) -> list[list[Episode]]:
+    """Packs of at most `budget` tokens. A group is split only if it exceeds the budget, and a trace never."""
+    packs: list[list[Episode]] = []
+    room = 0
+    for prompt, members in groupby(episodes, lambda episode: episode.prompt):
+        group = list(members)
+        if len(prompt) + sum(len(episode.suffix) for episode in group) > room:
+            room = 0
+        else:
+            room -= len(prompt)
+        for episode in group:
+            if len(episode.suffix) > room:
+                packs.append([])
+                room = budget - len(prompt)
+            packs[-1].append(episode)
+            room -= len(episode.suffix)
+    return packs
+
+
+def score(policy: Policy, model: nn.Module, episodes: Sequence[Episode]) -> tuple[Tensor, Any]:
+    """Log-probabilities and entropies of the sampled tokens, episode after episode, from one forward pass.
+
+    Each suffix attends to its prompt and to itself, at the positions that it would have alone.
+    `model` needs trl's fused head, which computes logits in chunks.
+    """
+    packed, positions, spans = Segment(), [], []
+    read: list[int] = []
+
+    def place(segment: Segment, start: int, context: np.ndarray) -> tuple[np.ndarray, int]:
+        indices = np.arange(len(packed), len(packed) + len(segment))
+        own_positions, end = policy.family.positions(segment, start)
+        packed.extend(segment)
+        positions.append(own_positions)
+        spans.append((indices, np.concatenate([context, indices])))
+        return indices, end
+
+    for prompt, group in groupby(episodes, lambda episode: episode.prompt):
+        shared, end = place(prompt, 0, np.arange(0))
+        for episode in group:
+            own, _ = place(episode.suffix, end, shared)
+            # A token is predicted from the one before it, which for a suffix's first is the prompt's last.
+            read += np.concatenate([shared[-1:], own])[episode.sampled].tolist()
+    targets = [token for episode in episodes for token in episode.trace.token_ids]
+    output = policy.forward(
+        model,
+        packed,
+        np.concatenate(positions, axis=-1),
+        Spans(spans, policy.device),
+        read,
+        shift_labels=torch.tensor([targets], device=policy.device),
+        fused_lm_head=True,
+    )
+    return output.log_probs[0], None if output.entropy is None else output.entropy[0]

@@ -1,0 +1,107 @@
+"""What both trainers do around training: loading, guarding earlier results, and saving."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import nn
+from transformers import set_seed
+
+from rtwi_train.data import DataSource, load_questions
+from rtwi_train.errors import InputError
+from rtwi_train.models.loading import base_model_of, load_model, load_processor
+from rtwi_train.models.policy import Policy, family_of, vision_parameters
+from rtwi_train.plugins import Function
+from rtwi_train.question import Question
+from rtwi_train.rollout.episode import Environment
+from rtwi_train.rollout.tools import Toolbox
+from rtwi_train.settings import load_settings, save_settings
+
+
+def training_questions(args: Any, given: DataSource | None) -> list[Question]:
+    if given is None and not args.data:
+        raise InputError("no training data: set `data` in the config, or pass train_dataset")
+    return load_questions(args.data if given is None else given)
+
+
+def prepare_policy(
+    model: Any, args: Any, processor: Any, peft_config: Any, tools: Iterable[str | Function]
+) -> tuple[Policy, Environment]:
+    """The model to train, with the right parameters frozen, and the rules of its conversations."""
+    toolbox = Toolbox([*(args.tools or []), *tools])
+    adapter_base = args.adapter and base_model_of(args.adapter)
+    model = (args.model_name_or_path or adapter_base) if model is None else model
+    if model is None:
+        raise InputError("no model: set `model_name_or_path` or `adapter` in the config, or pass model")
+    if isinstance(model, PeftModel) and (args.adapter or peft_config):
+        raise InputError("the model already has an adapter, so neither `adapter` nor peft_config can be given")
+    named = isinstance(model, str | Path)
+    source = str(model) if named else model.config.name_or_path
+    settings = load_settings(args.adapter, source, tool_names=toolbox.names).updated_from(args)
+    set_seed(args.seed)
+    if named:
+        # Small updates vanish in 16-bit weights, so weights that are trained stay in float32.
+        model = load_model(source, args.dtype or ("bfloat16" if args.bf16 and args.use_peft else "float32"))
+    family_of(model.config)
+    policy = Policy(_make_trainable(model, args, peft_config), processor or load_processor(model))
+    return policy, Environment(policy.family, settings, toolbox)
+
+
+def _make_trainable(model: Any, args: Any, peft_config: Any) -> Any:
+    if isinstance(model, PeftModel):
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise InputError("the model's adapter is frozen; load it with is_trainable=True")
+        return model
+    if args.adapter:
+        return PeftModel.from_pretrained(model, args.adapter, is_trainable=True)
+    if peft_config or args.use_peft:
+        return get_peft_model(model, peft_config or _lora_config(model, args))
+    for parameter in vision_parameters(model):
+        parameter.requires_grad_(args.train_vision)
+    return model
+
+
+def _lora_config(model: Any, args: Any) -> LoraConfig:
+    """LoRA on every linear layer of the backbone's language model, and of its vision tower if that is trained."""
+    frozen = () if args.train_vision else family_of(model.config).vision_modules
+    parts = {name: part for name, part in model.model.named_children() if name not in frozen}
+    leaves = {
+        name.rpartition(".")[2]
+        for part in parts.values()
+        for name, module in part.named_modules()
+        if isinstance(module, nn.Linear)
+    }
+    # `patch_embed.proj` shares its name with linear layers, but is a convolution.
+    pattern = rf"model\.({'|'.join(parts)})\.(?!patch_embed).*\.({'|'.join(sorted(leaves))})"
+    return LoraConfig(r=args.lora_r, lora_alpha=args.lora_alpha, target_modules=pattern)
+
+
+def check_output_dir(args: Any, resume: str | bool | None) -> None:
+    folder = Path(args.output_dir)
+    if not resume and any(next(folder.glob(pattern), None) for pattern in ("checkpoint-*", "*.safetensors")):
+        raise InputError(
+            f"{folder} already holds a run. Choose another output_dir, or continue with --resume_from_checkpoint latest"
+        )
+
+
+class Run:
+    """Mixed into both trainers."""
+
+    args: Any
+    environment: Environment
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
+        resume = resume_from_checkpoint or self.args.resume_from_checkpoint
+        check_output_dir(self.args, resume)
+        if resume in ("latest", "true", True):
+            resume = True
+            if not any(Path(self.args.output_dir).glob("checkpoint-*")):
+                raise InputError(f"{self.args.output_dir} has no checkpoint to resume from")
+        return super().train(resume, **kwargs)  # type: ignore[misc]
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if self.args.should_save:
+            folder = Path(output_dir or self.args.output_dir)
+            save_settings(folder, self.environment.settings, self.environment.toolbox.names)
+        super().save_model(output_dir, *args, **kwargs)  # type: ignore[misc]
