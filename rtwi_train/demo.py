@@ -1,6 +1,5 @@
 """The whole method in a few minutes on a CPU: build a tiny Qwen3-VL, cold-start it, train an adapter, evaluate."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,8 @@ from rtwi_train.training.config import ColdStartConfig, RTWIConfig
 from rtwi_train.training.grpo import RTWITrainer
 from rtwi_train.training.sft import ColdStartTrainer
 
-SCENES = Signs(size=640)
+# The cold start sees one other sign, far from red. GRPO and the test see eight, some nearly red.
+SCENES = Signs(size=640, find="hard")
 SETTINGS: dict[str, Any] = {
     "system_prompt": "",
     "describe_tools": False,
@@ -40,10 +40,11 @@ COLD_START: dict[str, Any] = {
 GRPO: dict[str, Any] = {
     "per_device_train_batch_size": 128,
     "rollout_batch_size": 128,
-    "max_steps": 120,
-    "learning_rate": 1e-3,
+    "train_vision": True,  # the cold start's tower never had to tell red from orange
+    "max_steps": 350,
+    "learning_rate": 3e-3,
+    "warmup_steps": 10,
 }
-COLD_START_FIND = "easy"
 TEST_QUESTIONS, TEST_BUDGET = 400, 8
 
 
@@ -53,9 +54,9 @@ def run_demo(out: Path, seed: int) -> dict[str, Summary]:
     logging.disable_progress_bar()
     print("1/3 Cold start: a random model learns to zoom and read, on easy scenes only", flush=True)
     cold_start(out / "model", seed)
-    print("2/3 GRPO: a LoRA adapter learns from rewards alone, on scenes of every difficulty", flush=True)
+    print("2/3 GRPO: a LoRA adapter learns from rewards alone, on hard scenes", flush=True)
     train_adapter(out / "model", out / "adapter", seed)
-    print("3/3 Evaluation: model and adapter are reloaded and tried on scenes that they have not seen", flush=True)
+    print("3/3 Evaluation: model and adapter are reloaded and tried on hard scenes that they have not seen", flush=True)
     adapter = str(out / "adapter")
     candidates = [Candidate("before"), Candidate("after", adapter), Candidate("crops withheld", adapter, True)]
     questions = replace(SCENES, split="test", count=TEST_QUESTIONS, seed=seed).questions()
@@ -64,7 +65,7 @@ def run_demo(out: Path, seed: int) -> dict[str, Summary]:
 
 def cold_start(out: Path, seed: int) -> None:
     count = COLD_START["max_steps"] * COLD_START["per_device_train_batch_size"]
-    questions = replace(SCENES, count=count, seed=seed, find=COLD_START_FIND).questions()
+    questions = replace(SCENES, count=count, seed=seed, find="easy").questions()
     calls = [Qwen3VL.write_zooms([box_for_call(each.boxes[0], (SCENES.size,) * 2)]) for each in questions[:200]]
     phrases = [call.removeprefix("<tool_call>").removesuffix("</tool_call>") for call in calls]
     set_seed(seed)

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rtwi_train.errors import InputError
 
@@ -30,8 +30,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for item in fields(self):
-            value, kind = getattr(self, item.name), type(item.default)
-            if type(value) is not kind or (kind is int and value < 1):
+            value, kind = getattr(self, item.name), cast(type, item.type)
+            if type(value) is not kind or (type(value) is int and value < 1):
                 wanted = {int: "a whole number above 0", bool: "true or false", str: "text"}[kind]
                 raise InputError(f"{item.name} must be {wanted}, not {value!r}")
 

@@ -98,7 +98,7 @@ def _image_source(value: Any, folder: Path) -> ImageSource:
         return path
     if embedded := _BASE64.fullmatch(str(value)):
         return base64.b64decode(embedded[1] or embedded[2] or "")
-    raise ValueError(f"no image file at {str(path):.300}")
+    raise ValueError(f"no image file at {path!s:.300}")
 
 
 def _boxes(boxes: Any, size: tuple[int, int] | None) -> list[list[float]]:

@@ -2,10 +2,10 @@
 
 import colorsys
 import random
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -53,7 +53,7 @@ class Signs:
     @classmethod
     def parse(cls, text: str) -> "Signs":
         """From `split=test,count=200`."""
-        kinds = {item.name: type(item.default) for item in fields(cls)}
+        kinds = get_type_hints(cls)
         given: dict[str, Any] = {}
         for pair in filter(None, text.split(",")):
             name, _, value = (part.strip() for part in pair.partition("="))

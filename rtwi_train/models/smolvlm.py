@@ -35,7 +35,7 @@ class SmolVLM(Family):
         self._tile: int = config.vision_config.image_size
 
     def picture(self, image: Image, min_pixels: int, max_pixels: int) -> Picture:
-        """A grid of full tiles plus a view of the whole; or, where one tile is enough, one square that may be smaller."""
+        """A grid of full tiles plus a view of the whole; or, if one tile is enough, a square that may be smaller."""
         columns, rows = (min(n, _MAX_TILES_A_SIDE) for n in fit_grid(image.size, self._tile, min_pixels, max_pixels))
         if columns * rows == 1:
             wanted = math.ceil(math.sqrt(max(image.width * image.height, min_pixels)) / self._unit)
@@ -55,7 +55,7 @@ class SmolVLM(Family):
         by_side = defaultdict(list)
         for picture in pictures:
             by_side[min(picture.image.width, self._tile)].append(picture)
-        features = {}
+        features: dict[Picture, Tensor] = {}
         for side, alike in by_side.items():
             tiles = [self._tiles(picture, side) for picture in alike]
             batches = torch.cat(tiles).to(backbone.device)[:, None].split(_TILES_AT_ONCE)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -88,15 +88,20 @@ class RunOptions:
         if not torch.accelerator.is_available() and self.ddp_backend is None:
             self.use_cpu = True  # several CPU processes would otherwise each train alone
 
+    def _check_checkpointing(self: Any) -> None:
+        if (self.activation_checkpointing_kwargs or {}).get("use_reentrant"):
+            raise InputError("use_reentrant is not supported: it drops the gradients of LoRA in the vision tower")
+
     def _refuse_changes(self, names: Iterable[str]) -> None:
         defaults = {item.name: item.default for item in fields(self)}
         for name in names:
-            if defaults[name] is not MISSING and getattr(self, name) != defaults[name]:
+            # The parser, like YAML, reads "no" as false.
+            if getattr(self, name) not in (("no", False) if defaults[name] == "no" else (defaults[name],)):
                 raise InputError(f"{name} is not supported by rtwi-train; remove it (it is {getattr(self, name)!r})")
 
     def _check_switches(self) -> None:
         for item in fields(self):
-            if item.type in (bool, bool | None) and not isinstance(getattr(self, item.name), bool | None):
+            if isinstance(item.default, bool) and not isinstance(getattr(self, item.name), bool):
                 raise InputError(f"{item.name} must be true or false, not {getattr(self, item.name)!r}")
 
     def _check_choice(self, name: str, choices: Iterable[str | None]) -> None:
@@ -118,6 +123,7 @@ class ColdStartConfig(RunOptions, TrainingArguments):
     def __post_init__(self) -> None:
         self._prepare()
         super().__post_init__()
+        self._check_checkpointing()
 
 
 @dataclass
@@ -154,6 +160,7 @@ class RTWIConfig(RunOptions, GRPOConfig):
             self.learning_rate = 1e-5 if self.use_peft else 1e-6
         self._check_groups_stay_whole()
         super().__post_init__()
+        self._check_checkpointing()
         self._check_choice("shaping", SHAPINGS)
         self._check_choice("loss_type", LOSS_UNITS)
         self._check_choice("scale_rewards", ("none", "group"))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import yaml
 from trl import TrlParser
@@ -45,11 +45,13 @@ def _read_yaml(path: Path, kind: type[RunOptions]) -> dict[str, Any]:
         raise InputError(f"{path}: not valid YAML: {error}") from None
     if not isinstance(values, dict):
         raise InputError(f"{path}: expected lines of `key: value`")
-    types = {item.name: item.type for item in fields(kind) if item.init}
+    hints = get_type_hints(kind)
+    types = {item.name: hints[item.name] for item in fields(kind) if item.init}
     for key, value in values.items():
         if key not in types:
             hint = "".join(f"; did you mean {name}?" for name in get_close_matches(str(key).lower(), types, 1))
             raise InputError(f"{path}: unknown key {key!r}{hint}")
         if types[key] in (list[str] | None, list[float] | None) and not isinstance(value, list | None):
             raise InputError(f"{path}: {key} must be a list, such as [{value}]")
-    return values
+    # YAML reads the `no` of `save_strategy: no` as false.
+    return {key: "no" if value is False and key.endswith("_strategy") else value for key, value in values.items()}

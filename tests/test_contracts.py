@@ -1,0 +1,50 @@
+"""What we rely on inside trl and transformers. If one of these fails after an upgrade, the named file must follow."""
+
+import inspect
+import re
+
+import tiny
+import torch
+from transformers import Trainer
+from trl import GRPOTrainer
+
+from rtwi_train.models.segment import Segment
+
+
+def test_trls_loss_reads_only_the_inputs_that_we_give_or_never_need():
+    """training/grpo.py builds these inputs, and sends its episodes through `images`."""
+    source = inspect.getsource(GRPOTrainer._compute_loss)
+    ours = {"prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "advantages", "num_items_in_batch"}
+    ours |= {"images", "old_per_token_logps", "ref_per_token_logps"}
+    unused = {"tool_mask", "sampling_mask", "sampling_per_token_logps"}
+    assert set(re.findall(r'inputs(?:\[|\.get\()"(\w+)"', source)) == ours | unused
+    assert source.count("self._get_per_token_logps_and_entropies(") == 1
+    assert 'images=inputs.get("images")' in source
+
+
+def test_the_training_step_that_we_call_for_each_pass_leaves_the_loss_unscaled():
+    """training/grpo.py and training/sft.py scale their own losses."""
+    assert GRPOTrainer.loss_is_scaled_for_ga is True
+    source = inspect.getsource(Trainer.training_step)
+    assert "self.loss_is_scaled_for_ga" in source
+    assert "self._prepare_inputs(inputs)" in source
+
+
+def test_every_text_layer_gets_the_layout_and_no_mask_is_built(folder):
+    """models/attention.py and models/policy.py."""
+    policy, _ = tiny.load(folder)
+    layers, masks = [], []
+    attention = next(
+        module for name, module in policy.model.named_modules() if name.endswith("model.layers.0.self_attn")
+    )
+    attention.register_forward_pre_hook(lambda _, __, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True)
+
+    def attend(layer, query, key, value, scale):
+        layers.append((layer, len(query), len(key)))
+        return torch.zeros_like(query)
+
+    tokens = Segment([1, 2, 3, 4, 5])
+    output = policy.forward(policy.model, tokens, policy.family.positions(tokens, 0)[0], attend, read=[4, 4, 0])
+    assert layers == [(0, 5, 5), (1, 5, 5)]
+    assert masks[0].numel() == 1
+    assert output.logits.shape[:2] == (1, 3)

@@ -1,0 +1,217 @@
+"""Tiny real models, questions, and scripted traces."""
+
+import json
+from importlib.resources import files
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import (
+    AutoProcessor,
+    Idefics3Config,
+    Idefics3ForConditionalGeneration,
+    Idefics3ImageProcessor,
+    Idefics3Processor,
+    PreTrainedTokenizerFast,
+)
+
+from rtwi_train import Question, RTWIConfig, RTWITrainer
+from rtwi_train.models.loading import load_model
+from rtwi_train.models.policy import Policy
+from rtwi_train.models.qwen3_vl import Qwen3VL
+from rtwi_train.models.smolvlm import SmolVLM
+from rtwi_train.models.tiny import tiny_qwen3_vl, train_bpe
+from rtwi_train.rollout.episode import Environment
+from rtwi_train.rollout.sampling import Sample
+from rtwi_train.rollout.tools import Toolbox
+from rtwi_train.settings import Settings
+
+TEXTS = [family.write_zooms([[0, 0, 500, 500]]) for family in (Qwen3VL, SmolVLM)] + ["What is it? \\boxed{A}"]
+SETTINGS = {
+    "system_prompt": "Look.",
+    "describe_tools": False,
+    "min_pixels": 64 * 64,  # a full tile, the least that SmolVLM's stock processor makes
+    "max_pixels": 128 * 128,
+    "crop_min_pixels": 64 * 64,
+    "crop_max_pixels": 96 * 96,
+    "max_turns": 4,
+    "max_completion_length": 600,
+}
+
+
+def qwen():
+    torch.manual_seed(0)
+    return tiny_qwen3_vl([text.replace("<tool_call>", "").replace("</tool_call>", "") for text in TEXTS])
+
+
+def thinking():
+    model, processor = qwen()
+    opening = "{{- '<|im_start|>assistant\\n' }}"
+    assert processor.chat_template.count(opening) == 1
+    processor.chat_template = processor.chat_template.replace(opening, "{{- '<|im_start|>assistant\\n<think>\\n' }}")
+    return model, processor
+
+
+def smol():
+    torch.manual_seed(0)
+    tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    special = ["<|im_start|>", "<pad>", "<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>"]
+    bpe = train_bpe(TEXTS[1:], special + tiles)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<end_of_utterance>", pad_token="<pad>")
+    images = Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
+    template = (files("trl") / "chat_templates" / "smolvlm.jinja").read_text()
+    processor = Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template)
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "initializer_range": 0.1}
+    text = {"model_type": "llama", "vocab_size": len(tokenizer), "num_key_value_heads": 2, "num_hidden_layers": 2}
+    config = Idefics3Config(
+        text_config={**shape, **text, "pad_token_id": tokenizer.pad_token_id},
+        vision_config={**shape, "num_hidden_layers": 1, "image_size": 64, "patch_size": 16},
+        scale_factor=2,
+        image_token_id=processor.image_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    return Idefics3ForConditionalGeneration(config), processor
+
+
+BUILDERS = {"qwen": qwen, "thinking": thinking, "smol": smol}
+
+
+def noise(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def questions(count=2):
+    sizes = [(256, 256), (320, 128), (64, 200), (128, 128)]
+    return [
+        Question(f"q{n}", noise(*sizes[n % 4], seed=n), "What is it?" + " Say." * n, "A", boxes=[[8, 8, 56, 72]])
+        for n in range(count)
+    ]
+
+
+def load(folder, tools=(), **settings):
+    policy = Policy(load_model(folder, "float32").requires_grad_(False), AutoProcessor.from_pretrained(folder))
+    return policy, Environment(policy.family, Settings(**{**SETTINGS, **settings}), Toolbox(tools))
+
+
+def call(family, name="image_zoom_in_tool", **arguments):
+    if isinstance(family, SmolVLM):
+        return f"{name} {json.dumps(arguments)}"
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def turn_ids(family, text):
+    return [*family.tokens.text(text, family.markup), family.end_of_turn_id]
+
+
+def say(episode, family, text):
+    """Play one turn, with entropies that depend only on its tokens."""
+    ids = turn_ids(family, text)
+    return episode.take_turn(Sample(ids, [[(token * 7 + len(ids)) % 23 / 10, 0, 0, 0] for token in ids]))
+
+
+def scripts(family):
+    """Uneven on purpose: no zoom; one crop; two calls, then a crop of a crop; a bad call."""
+    return [
+        ["\\boxed{A}"],
+        [call(family, bbox_2d=[0, 0, 500, 500]), "It is \\boxed{B}"],
+        [
+            call(family, bbox_2d=[100, 0, 1000, 300]) + "\n" + call(family, bbox_2d=[0, 0, 500, 500]),
+            call(family, bbox_2d=[0, 0, 300, 900], img_idx=1),
+            "Surely it is \\boxed{A}",
+        ],
+        [call(family, bbox_2d=[9, 9, 1, 1]), "No idea"],
+    ]
+
+
+def scripted_groups(environment, asked, unanimous=()):
+    groups = environment.begin(asked, 4)
+    for question, group in zip(asked, groups, strict=True):
+        for episode, script in zip(group, scripts(environment.family), strict=True):
+            for text in [*script[:-1], "\\boxed{A}"] if question.id in unanimous else script:
+                say(episode, environment.family, text)
+    return groups
+
+
+class ScriptedTrainer(RTWITrainer):
+    """The real trainer on fixed traces."""
+
+    unanimous = ()
+
+    def sample_groups(self, asked):
+        return scripted_groups(self.environment, asked, self.unanimous)
+
+
+STEP = {
+    "num_generations": 4,
+    "per_device_train_batch_size": 8,
+    "max_steps": 1,
+    "optim": "sgd",
+    "learning_rate": 0.1,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0.0,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "shuffle_dataset": False,
+    "disable_tqdm": True,
+    "bf16": False,
+    "use_cpu": True,
+    "activation_checkpointing": False,
+}
+
+
+def scripted_trainer(folder, out, count=2, unanimous=(), **options):
+    args = RTWIConfig(output_dir=str(out), **{**SETTINGS, **STEP, **options})
+    trainer = ScriptedTrainer(folder, args, questions(count))
+    trainer.unanimous = unanimous
+    wake_lora(trainer.model)
+    return trainer
+
+
+def wake_lora(model):
+    """A new adapter has B = 0, which would make every gradient of A zero."""
+    generator = torch.Generator().manual_seed(1)
+    for name, parameter in model.named_parameters():
+        if "lora_" in name and ".default" in name:
+            parameter.data = 0.05 * torch.randn(parameter.shape, generator=generator)
+
+
+def trainable(model):
+    return {name: value.detach().clone() for name, value in model.named_parameters() if value.requires_grad}
+
+
+def update_of(trainer):
+    before = trainable(trainer.model)
+    trainer.train()
+    return {name: value - before[name] for name, value in trainable(trainer.model).items()}
+
+
+def assert_close(ours, theirs, tolerance=1e-4):
+    """Each tensor agrees, relative to its own size. Those that are zero but for rounding are held to the others'."""
+    assert ours.keys() == theirs.keys()
+    largest = max(value.norm() for value in theirs.values())
+    assert largest > 0
+    for name, value in theirs.items():
+        assert (ours[name] - value).norm() <= tolerance * max(value.norm(), 1e-2 * largest), name
+
+
+def stock_image_inputs(processor, pictures):
+    """What the model's own processor makes of images that are already at their final size."""
+    images = [picture.image for picture in pictures]
+    if "image_grid_thw" in processor.image_processor.model_input_names:
+        return dict(processor.image_processor(images, do_resize=False, return_tensors="pt"))
+    return dict(processor.image_processor([images], do_resize=False, return_tensors="pt"))
+
+
+def plain_logits(model, processor, episode):
+    """The logits before each sampled token, from an ordinary forward pass over one whole trace."""
+    ids = torch.tensor([episode.prompt.ids + episode.suffix.ids])
+    inputs = stock_image_inputs(processor, episode.prompt.pictures + episode.suffix.pictures)
+    if "image_grid_thw" in inputs:
+        inputs["mm_token_type_ids"] = (ids == processor.image_token_id).int()
+    logits = model(input_ids=ids, **inputs, use_cache=False).logits[0]
+    return logits[torch.tensor(episode.sampled) + len(episode.prompt) - 1]
+
+
+def plain_logps(model, processor, episode):
+    logps = plain_logits(model, processor, episode).log_softmax(-1)
+    return logps[range(len(logps)), episode.trace.token_ids]
