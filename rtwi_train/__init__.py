@@ -9,6 +9,7 @@ from rtwi_train.question import Question
 from rtwi_train.trace import Trace
 
 if TYPE_CHECKING:
+    from rtwi_train.reasoner import Reasoner
     from rtwi_train.training.config import ColdStartConfig, RTWIConfig
     from rtwi_train.training.grpo import RTWITrainer
     from rtwi_train.training.sft import ColdStartTrainer
@@ -20,15 +21,22 @@ __all__ = [
     "Question",
     "RTWIConfig",
     "RTWITrainer",
+    "Reasoner",
     "Trace",
     "grade",
 ]
 
 # These load torch, so they are imported on first use.
-_LAZY = {"ColdStartConfig": "config", "RTWIConfig": "config", "RTWITrainer": "grpo", "ColdStartTrainer": "sft"}
+_LAZY = {
+    "ColdStartConfig": "training.config",
+    "RTWIConfig": "training.config",
+    "RTWITrainer": "training.grpo",
+    "ColdStartTrainer": "training.sft",
+    "Reasoner": "reasoner",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"rtwi_train.training.{_LAZY[name]}"), name)
+    return getattr(import_module(f"rtwi_train.{_LAZY[name]}"), name)

@@ -1,6 +1,5 @@
 """The whole method in a few minutes on a CPU: build a tiny Qwen3-VL, cold-start it, train an adapter, evaluate."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +7,25 @@ import torch
 from transformers import ProgressCallback, set_seed
 from transformers.utils import logging
 
-from rtwi_train.data.signs import QUESTION, Signs
+from rtwi_train.data import Origin, load_questions
+from rtwi_train.data.signs import QUESTION
 from rtwi_train.errors import InputError
-from rtwi_train.evaluation.metrics import Summary
-from rtwi_train.evaluation.run import Candidate, EvalOptions, evaluate
+from rtwi_train.evaluation.run import Candidate, evaluate
+from rtwi_train.evaluation.sampler import SamplerOptions
+from rtwi_train.evaluation.tally import Summary
 from rtwi_train.models.qwen3_vl import Qwen3VL
 from rtwi_train.models.tiny import tiny_qwen3_vl
+from rtwi_train.report import write_report
 from rtwi_train.rollout.zoom import box_for_call
+from rtwi_train.settings import CROP_WITHHELD
 from rtwi_train.training.config import ColdStartConfig, RTWIConfig
 from rtwi_train.training.grpo import RTWITrainer
 from rtwi_train.training.sft import ColdStartTrainer
+from rtwi_train.voting import VoteOptions
 
 # The cold start sees one other sign, far from red. GRPO and the test see eight, some nearly red.
-SCENES = Signs(size=640, find="hard")
+SIDE = 640
+EASY, HARD = (f"signs:size={SIDE},find={level}" for level in ("easy", "hard"))
 SETTINGS: dict[str, Any] = {
     "system_prompt": "",
     "describe_tools": False,
@@ -45,7 +50,7 @@ GRPO: dict[str, Any] = {
     "learning_rate": 3e-3,
     "warmup_steps": 10,
 }
-TEST_QUESTIONS, TEST_BUDGET = 400, 8
+TEST_QUESTIONS, TEST_BUDGET = 300, 16
 
 
 def run_demo(out: Path, seed: int) -> dict[str, Summary]:
@@ -58,15 +63,18 @@ def run_demo(out: Path, seed: int) -> dict[str, Summary]:
     train_adapter(out / "model", out / "adapter", seed)
     print("3/3 Evaluation: model and adapter are reloaded and tried on hard scenes that they have not seen", flush=True)
     adapter = str(out / "adapter")
-    candidates = [Candidate("before"), Candidate("after", adapter), Candidate("crops withheld", adapter, True)]
-    questions = replace(SCENES, split="test", count=TEST_QUESTIONS, seed=seed).questions()
-    return evaluate(None, candidates, questions, out, EvalOptions(TEST_BUDGET, 256, seed, "float32"))
+    candidates = [Candidate("before"), Candidate("after", adapter), Candidate("crops withheld", adapter, CROP_WITHHELD)]
+    data, vote = f"{HARD},split=test,count={TEST_QUESTIONS},seed={seed}", VoteOptions(budget=TEST_BUDGET)
+    options = SamplerOptions(batch_size=256, dtype="float32")
+    summaries = evaluate(None, candidates, load_questions(data), out, vote, options, seed, origin=Origin.of(data))
+    write_report(out, vote)
+    return summaries
 
 
 def cold_start(out: Path, seed: int) -> None:
     count = COLD_START["max_steps"] * COLD_START["per_device_train_batch_size"]
-    questions = replace(SCENES, count=count, seed=seed, find="easy").questions()
-    calls = [Qwen3VL.write_zooms([box_for_call(each.boxes[0], (SCENES.size,) * 2)]) for each in questions[:200]]
+    questions = load_questions(f"{EASY},count={count},seed={seed}")
+    calls = [Qwen3VL.write_zooms([box_for_call(each.boxes[0], (SIDE,) * 2)]) for each in questions[:200]]
     phrases = [call.removeprefix("<tool_call>").removesuffix("</tool_call>") for call in calls]
     set_seed(seed)
     model, processor = tiny_qwen3_vl([*phrases, QUESTION, "\\boxed{0}", "user\n", "assistant\n"])
@@ -80,8 +88,8 @@ def cold_start(out: Path, seed: int) -> None:
 def train_adapter(model: Path, out: Path, seed: int) -> None:
     args = RTWIConfig(**GRPO, **_common(out, seed))
     count = args.max_steps * args.generation_batch_size // args.num_generations
-    questions = replace(SCENES, count=count, seed=seed).questions()
-    _train(RTWITrainer(model, args, questions), {"right": "rewards/correctness/mean", "zoomed": "tools/rate"})
+    data = f"{HARD},count={count},seed={seed}"
+    _train(RTWITrainer(model, args, data), {"right": "rewards/correctness/mean", "zoomed": "tools/rate"})
 
 
 def _common(out: Path, seed: int) -> dict[str, Any]:
@@ -99,7 +107,6 @@ def _train(trainer: Any, shown: dict[str, str]) -> None:
     trainer.add_callback(_BriefProgress(shown))
     trainer.train()
     trainer.save_model()
-    trainer.save_state()
 
 
 class _BriefProgress(ProgressCallback):

@@ -2,31 +2,23 @@
 
 import json
 from collections.abc import Callable, Iterator
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from rtwi_train.errors import InputError
+from rtwi_train.files import reading
 
 MAX_LINE_CHARACTERS = 256 * 2**20
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Every line that is not blank, with its number."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            for number in count(1):
-                line = file.readline(MAX_LINE_CHARACTERS + 1)
-                if not line:
-                    return
-                if len(line) > MAX_LINE_CHARACTERS:
-                    raise InputError(f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters")
-                if not line.isspace():
-                    yield number, line
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: not UTF-8 text ({error.reason}); save it as UTF-8") from None
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+    with reading(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise InputError(f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters")
+            if not line.isspace():
+                yield number, line
 
 
 def parse_object(line: str, parse_number: Callable[[str], Any] | None = None) -> dict[str, Any]:

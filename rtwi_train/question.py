@@ -21,6 +21,14 @@ class Question:
     options: Sequence[str] = ()
     category: str | None = None
     boxes: Sequence[Sequence[float]] = ()  # x1, y1, x2, y2 in pixels
+    free_text: bool | None = None  # whether only a judge can grade it. None: if the answer reads like a sentence
+    cluster: str | None = None  # shared by rows that are one question, such as its option orders
+
+    @property
+    def needs_judge(self) -> bool:
+        if self.free_text is not None:
+            return self.free_text
+        return not self.options and sum(len(word) > 1 and word.isalpha() for word in self.answer.split()) > 3
 
     @property
     def text(self) -> str:

@@ -84,12 +84,17 @@ class Reward:
         }
 
     def assign(self, group: list[Trace]) -> None:
-        """Fill in each trace's terms, reward and advantage."""
+        """Fill in each trace's terms, reward and advantage. One that could not be graded is left out of its group."""
+        for trace in group:
+            trace.advantage = 0.0
+        group = [trace for trace in group if is_correct(trace) is not None]
+        if not group:
+            return
         terms = self.terms(group)
         rewards = np.sum([self.weights[name] * values for name, values in terms.items()], axis=0)
         # Equal rewards must give exact zeros, which rounding in the mean would not.
         advantages = rewards - rewards.mean() if np.ptp(rewards) else np.zeros(len(group))
-        if self.divide_by_deviation:
+        if self.divide_by_deviation and len(group) > 1:
             advantages /= rewards.std(ddof=1) + 1e-4
         for index, trace in enumerate(group):
             trace.rewards = {name: float(values[index]) for name, values in terms.items()}

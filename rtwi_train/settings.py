@@ -1,14 +1,19 @@
 """How a model is prompted and limited. Saved with every adapter, and the default wherever it is loaded."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from rtwi_train.errors import InputError
+from rtwi_train.files import read_json, replacing
+
+Options = TypeVar("Options", bound=Any)
 
 FILE_NAME = "rtwi_settings.json"
 FORMAT_VERSION = 1
+CONTROLS = NO_TOOL, CROP_WITHHELD = "no-tool", "crop-withheld"
 
 SYSTEM_PROMPT = (
     "Answer the question about the image. When a detail is too small to see, zoom in on it first. "
@@ -35,26 +40,26 @@ class Settings:
                 wanted = {int: "a whole number above 0", bool: "true or false", str: "text"}[kind]
                 raise InputError(f"{item.name} must be {wanted}, not {value!r}")
 
-    def updated_from(self, source: object) -> "Settings":
-        """These settings, overridden by the attributes of `source` that have their names and are not None."""
-        given = {item.name: getattr(source, item.name, None) for item in fields(self)}
-        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-        return replace(self, **changes)
+
+def overridden(defaults: Options, given: Mapping[str, Any]) -> Options:
+    """A dataclass with those of its fields replaced that are given and not None."""
+    return replace(defaults, **{name: given[name] for name in vars(defaults) if given.get(name) is not None})
 
 
 def save_settings(folder: Path, settings: Settings, tool_names: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     stored = {"version": FORMAT_VERSION, "tools": tool_names, **asdict(settings)}
-    (folder / FILE_NAME).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
+    with replacing(folder / FILE_NAME) as file:
+        json.dump(stored, file, indent=2)
 
 
-def load_settings(*sources: str | None, tool_names: list[str]) -> Settings:
+def load_settings(*sources: str | None, tool_names: list[str], default: Settings | None = None) -> Settings:
     """The settings of the first folder or Hub repository that has any, or else the defaults."""
     path = next(filter(None, (_find(source) for source in sources if source)), None)
     if path is None:
-        return Settings()
+        return default or Settings()
+    stored = read_json(path)
     try:
-        stored = json.loads(path.read_text(encoding="utf-8-sig"))
         if stored.pop("version", None) != FORMAT_VERSION:
             raise ValueError("this release does not know its version; upgrade rtwi-train")
         # Only names are stored, so that loading an adapter never imports code.

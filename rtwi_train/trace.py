@@ -1,10 +1,9 @@
 """Traces as plain data, and the trace file."""
 
 import json
-from collections import defaultdict
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
-from itertools import groupby
 from math import isfinite
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,7 +12,7 @@ from rtwi_train.errors import InputError
 from rtwi_train.jsonl import parse_object, read_lines
 
 FORMAT_VERSION = 1
-CUT_OFF = ("turn_limit", "token_limit")  # the other stop reasons are "answer" and "no_answer"
+CUT_OFF = ("turn_limit", "token_limit", "aborted")  # the other stop reasons are "answer" and "no_answer"
 
 
 @dataclass
@@ -21,7 +20,8 @@ class Turn:
     """What the model wrote in one turn, and what its calls gave back."""
 
     text: str
-    calls: int = 0
+    token_lengths: list[int] = field(default_factory=list)  # characters of the text, for each token
+    call_spans: list[list[int]] = field(default_factory=list)  # [start, end) in the text, for each call
     boxes: list[list[int]] = field(default_factory=list)  # of the crops, in pixels of the question's image
     errors: list[str] = field(default_factory=list)
 
@@ -42,7 +42,13 @@ class Trace:
     thinking: bool = False
     options: list[str] = field(default_factory=list)
     category: str | None = None
+    cluster: str | None = None
+    gold_boxes: list[list[float]] = field(default_factory=list)
     stop_reason: str | None = None
+    verdict: str | None = None  # the judge's: "right", "wrong" or "failed". None: graded by rule
+    group_size: int | None = None  # how many traces an evaluation wrote for the question
+    live: dict[str, Any] | None = None  # the vote options of a live online run
+    discarded_tokens: int = 0  # sampled ahead of this trace in a live run, and not needed
     turns: list[Turn] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     logprob: list[float] = field(default_factory=list)
@@ -75,39 +81,41 @@ def write_traces(file: TextIO, traces: Iterable[Trace]) -> None:
 
 
 def read_traces(path: Path) -> Iterator[Trace]:
+    return (trace for _, trace in _numbered_traces(path))
+
+
+def read_groups(path: Path) -> Iterator[list[Trace]]:
+    """Each question's traces in `idx` order. Lines may come in any order; only unfinished questions are held."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a file")
+    # Finding where each question ends costs a tenth of parsing.
+    last_lines = set({_quick_key(line): number for number, line in read_lines(path)}.values())
+    held: dict[tuple[str | None, str | int], list[Trace]] = {}
+    finished = set()
+    for number, trace in _numbered_traces(path):
+        if (key := (trace.model, trace.qid)) in finished:
+            raise InputError(f"{path}, line {number}: question {trace.qid!r} comes again; sort the file by qid")
+        held.setdefault(key, []).append(trace)
+        if number in last_lines:
+            finished.add(key)
+            yield _ordered(path, held.pop(key))
+    yield from (_ordered(path, group) for group in held.values())
+
+
+def _quick_key(line: str) -> tuple[str | None, ...]:
+    return tuple(found[1] if (found := pattern.search(line)) else None for pattern in _KEY_PATTERNS)
+
+
+def _numbered_traces(path: Path) -> Iterator[tuple[int, Trace]]:
     trace = None
     for number, line in read_lines(path):
         try:
             trace = _parse(parse_object(line))
         except (ValueError, TypeError, OverflowError) as error:
             raise InputError(f"{path}, line {number}: {error}") from None
-        yield trace
+        yield number, trace
     if trace is None:
         raise InputError(f"{path}: holds no traces")
-
-
-def group_key(trace: Trace) -> tuple[str | None, str | int]:
-    return trace.model, trace.qid
-
-
-def read_groups(path: Path) -> Iterator[list[Trace]]:
-    """Each question's traces in `idx` order, holding one question at a time.
-
-    A question whose lines are scattered comes again at the end, whole: keep the last group for each key.
-    """
-    seen, scattered = set(), set()
-    for key, run in groupby(read_traces(path), group_key):
-        if key in seen:
-            scattered.add(key)
-        else:
-            seen.add(key)
-            yield _ordered(path, run)
-    if scattered:
-        groups = defaultdict(list)
-        for trace in read_traces(path):
-            if group_key(trace) in scattered:
-                groups[group_key(trace)].append(trace)
-        yield from (_ordered(path, group) for group in groups.values())
 
 
 def _ordered(path: Path, traces: Iterable[Trace]) -> list[Trace]:
@@ -117,6 +125,7 @@ def _ordered(path: Path, traces: Iterable[Trace]) -> list[Trace]:
     return group
 
 
+_KEY_PATTERNS = [re.compile(rf'"{name}"\s*:\s*("(?:[^"\\]|\\.)*"|-?\d+)') for name in ("qid", "model")]
 _FIELDS = {item.name for item in fields(Trace)}
 _REQUIRED = ("qid", "idx", "pred_answer", "entropy", "turn_boundaries")
 _TYPES: dict[str, Any] = {
@@ -127,6 +136,9 @@ _TYPES: dict[str, Any] = {
     "options": list,
     "model": str | None,
     "category": str | None,
+    "cluster": str | None,
+    "gold_boxes": list,
+    "discarded_tokens": int,
 }
 
 

@@ -24,3 +24,22 @@ def folders(tmp_path_factory):
 @pytest.fixture(params=["qwen", "smol"])
 def folder(request, folders):
     return folders[request.param]
+
+
+@pytest.fixture
+def judge_server(monkeypatch):
+    from judge_server import JudgeServer
+
+    monkeypatch.setattr("rtwi_train.answers.judge.RETRY_SECONDS", (0, 0))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with JudgeServer() as server:
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def learner(tmp_path_factory):
+    """A folder with questions, and a tiny model that zooms and then guesses, so that its traces differ."""
+    import tiny
+
+    return tiny.teach_to_guess(tmp_path_factory.mktemp("learner"))

@@ -21,7 +21,7 @@ from rtwi_train.rollout.zoom import View, box_for_call, image_zoom_in_tool
 
 def begin(folder, tools=(), question=None, **settings):
     _, environment = tiny.load(folder, tools, **settings)
-    [[episode]] = environment.begin([question or tiny.questions(1)[0]], 1)
+    [[episode]] = tiny.begin(environment, [question or tiny.questions(1)[0]], 1)
     return episode, environment.family
 
 
@@ -111,11 +111,29 @@ def test_crops_come_from_the_full_resolution_source_also_when_nested(folder):
 def test_withheld_crops_are_blank(folder):
     _, environment = tiny.load(folder)
     shown, withheld = (
-        tiny.scripted_groups(replace(environment, withhold_crops=blank), tiny.questions(1))[0][2] for blank in (0, 1)
+        tiny.scripted_groups(replace(environment, control=control), tiny.questions(1))[0][2]
+        for control in (None, "crop-withheld")
     )
     assert shown.suffix.ids == withheld.suffix.ids
     assert [len(picture.image.getcolors()) for picture in withheld.suffix.pictures] == [1, 1, 1]
     assert withheld.prompt.pictures[0].image == shown.prompt.pictures[0].image
+
+
+def test_without_the_tool_there_are_no_schemas_and_no_crops(folder):
+    _, environment = tiny.load(folder, describe_tools=True)
+    episode = tiny.scripted_groups(replace(environment, control="no-tool"), tiny.questions(1))[0][2]
+    assert "image_zoom_in_tool" not in environment.family.tokens.decode(episode.prompt.ids)
+    assert (episode.suffix.pictures, episode.trace.answer) == ([], "A")
+
+
+def test_token_lengths_and_call_spans_point_into_the_text(folder):
+    episode, family = begin(folder)
+    call = tiny.call(family, bbox_2d=[0, 0, 500, 500])
+    tiny.say(episode, family, f"Größe 🔍\n{call}")
+    [turn] = episode.trace.turns
+    assert (len(turn.token_lengths), sum(turn.token_lengths)) == (len(episode.sampled), len(turn.text))
+    assert turn.token_lengths[2:4] == [0, 1]  # the two bytes of the umlaut
+    assert [turn.text[start:end] for start, end in turn.call_spans] == [call]
 
 
 def test_bad_calls_get_a_short_error_and_the_trace_goes_on(folder):
@@ -137,7 +155,7 @@ def test_bad_calls_get_a_short_error_and_the_trace_goes_on(folder):
         tiny.call(family, bbox_2d=[1001, 0, 2000, 9]): "x1 < x2",
         "\n".join([good] * 9): "only the first 8",
     }
-    [group] = environment.begin(tiny.questions(1), len(bad))
+    [group] = tiny.begin(environment, tiny.questions(1), len(bad))
     for episode, (call, cause) in zip(group, bad.items(), strict=True):
         observation = family.tokens.decode(tiny.say(episode, family, call).ids)
         [error] = episode.trace.turns[0].errors
@@ -149,7 +167,7 @@ def test_bad_calls_get_a_short_error_and_the_trace_goes_on(folder):
 def test_stop_reasons(folder):
     _, environment = tiny.load(folder, max_turns=2)
     family = environment.family
-    [[answered, silent, looping, cut]] = environment.begin(tiny.questions(1), 4)
+    [[answered, silent, looping, cut]] = tiny.begin(environment, tiny.questions(1), 4)
     tiny.say(answered, family, "\\boxed{A}")
     tiny.say(silent, family, "A")
     for _ in range(2):
@@ -166,7 +184,7 @@ def test_no_token_limit_cuts_an_image(folder):
     call = tiny.call(family, bbox_2d=[0, 0, 900, 900])
     for limit in range(len(tiny.turn_ids(family, call)), 110):
         limited = replace(environment, settings=replace(environment.settings, max_completion_length=limit))
-        [[episode]] = limited.begin(tiny.questions(1), 1)
+        [[episode]] = tiny.begin(limited, tiny.questions(1), 1)
         going_on = tiny.say(episode, family, call) is not None
         placeholders = sum(each.placeholder.count(family.processor.image_token) for each in episode.suffix.pictures)
         assert episode.suffix.ids.count(image_id) == placeholders
@@ -178,17 +196,17 @@ def test_no_token_limit_cuts_an_image(folder):
 
 def test_the_models_context_is_a_limit_too(folder):
     policy, environment = tiny.load(folder)
-    policy.family.context_length = len(environment.begin(tiny.questions(1), 1)[0][0].prompt) + 3
+    policy.family.context_length = len(tiny.begin(environment, tiny.questions(1), 1)[0][0].prompt) + 3
     [group] = roll_out(policy, environment, tiny.questions(1), 4, Sampling(), 64)
     assert max(len(episode.suffix) for episode in group) == 3
     with pytest.raises(InputError, match="'q0': its prompt has"):
-        environment.begin([replace(tiny.questions(1)[0], question="x y " * 20)], 1)
+        tiny.begin(environment, [replace(tiny.questions(1)[0], question="x y " * 20)], 1)
 
 
 def test_thinking_models_act_only_after_they_think(folders):
     _, environment = tiny.load(folders["thinking"])
     family, call = environment.family, tiny.call(environment.family, bbox_2d=[0, 0, 500, 500])
-    [[musing, acting]] = environment.begin(tiny.questions(1), 2)
+    [[musing, acting]] = tiny.begin(environment, tiny.questions(1), 2)
     assert family.thinking and musing.trace.thinking
     assert tiny.say(musing, family, f"{call} \\boxed{{A}}") is None
     assert musing.trace.stop_reason == "no_answer"

@@ -66,7 +66,7 @@ def test_every_bad_row_is_named(write):
         "cannot read the image": {**ROW, "image": "rows.jsonl"},
         "neither the letter nor the text": {**ROW, "answer": "C"},
         "options must be a list": {**ROW, "options": "x, y"},
-        "boxes must be a list": {**ROW, "boxes": [1, 2, 3, 4]},
+        "boxes must be a list": {**ROW, "boxes": [[1, 2, 3]]},
         "under a pixel": {**ROW, "boxes": [[0.1, 0.1, 0.5, 0.5]]},
         "outside the 40 x 30 image": {**ROW, "boxes": [[50, 0, 60, 9]]},
         "used twice": {**ROW, "id": 0},
@@ -82,7 +82,7 @@ def test_every_bad_row_is_named(write):
 def test_missing_empty_and_foreign_files(write, tmp_path):
     (tmp_path / "wide.jsonl").write_text(json.dumps(ROW), encoding="utf-16")
     for path, cause in (
-        (tmp_path / "no", "No such file"),
+        (tmp_path / "no.jsonl", "No such file"),
         (write(), "no questions"),
         (tmp_path / "wide.jsonl", "UTF-8"),
     ):

@@ -94,10 +94,7 @@ def test_settings_name_the_tools_that_they_need(tmp_path):
 def project(tmp_path, monkeypatch):
     """A user's folder: questions, a reward term, and a config for each stage."""
     monkeypatch.chdir(tmp_path)
-    with open("questions.jsonl", "w") as file:
-        for question in tiny.questions(4):
-            question.image.save(f"{question.id}.png")
-            print(json.dumps({**vars(question), "image": f"{question.id}.png"}), file=file)
+    tiny.write_questions(Path("questions.jsonl"), tiny.questions(4))
     Path("my_terms.py").write_text("def odd(group):\n    return [trace.idx % 2 for trace in group]\n")
     shared = {"data": "questions.jsonl", "max_steps": 2, "learning_rate": 0.01, "use_cpu": True, "logging_steps": 1}
     stages = {
@@ -113,14 +110,16 @@ def test_from_cold_start_to_vote(project, folder, capsys):
     main(["train", "grpo.yaml", "--max_turn_tokens", "4"])
     assert {trace.reward for trace in read_traces(Path("grpo/traces/step-000000.jsonl"))} == {0, 0.5}
     capsys.readouterr()
-    evaluation = ["eval", "--adapter", "sft", "grpo", "--with-base", "--data", "questions.jsonl", "--out", "out"]
+    evaluation = ["eval", "--adapter", "sft", "grpo", "--data", "questions.jsonl", "--out", "out"]
     main([*evaluation, "--budget", "3"])
     table = capsys.readouterr().out
     main(["vote", "out/traces.jsonl"])
-    assert capsys.readouterr().out == table
+    assert capsys.readouterr().out.split("\n\n")[0] in table
 
     summary, traces = json.loads(Path("out/summary.json").read_text()), list(read_traces(Path("out/traces.jsonl")))
-    assert {name: each["settings"]["max_turn_tokens"] for name, each in summary.items()} == {
+    assert {
+        name: each["max_turn_tokens"] for name, each in json.loads(Path("out/run.json").read_text())["models"].items()
+    } == {
         "base": 6,
         "sft": 6,
         "grpo": 4,
@@ -133,7 +132,7 @@ def test_from_cold_start_to_vote(project, folder, capsys):
         plain = AutoModelForImageTextToText.from_pretrained(folder)
         plain = plain if name == "base" else PeftModel.from_pretrained(plain, name)
         trace = next(trace for trace in traces if trace.model == name)
-        [[episode]] = environment.begin(tiny.questions(1), 1)
+        [[episode]] = tiny.begin(environment, tiny.questions(1), 1)
         episode.suffix.ids, episode.sampled = trace.token_ids[:1], [0]
         logps = tiny.plain_logits(plain, environment.family.processor, episode)[0].log_softmax(-1)
         assert trace.logprob[0] == pytest.approx(logps[trace.token_ids[0]].item(), rel=1e-4)

@@ -1,6 +1,7 @@
 """Tiny real models, questions, and scripted traces."""
 
 import json
+from dataclasses import replace
 from importlib.resources import files
 
 import numpy as np
@@ -15,7 +16,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from rtwi_train import Question, RTWIConfig, RTWITrainer
+from rtwi_train import ColdStartConfig, ColdStartTrainer, Question, RTWIConfig, RTWITrainer
 from rtwi_train.models.loading import load_model
 from rtwi_train.models.policy import Policy
 from rtwi_train.models.qwen3_vl import Qwen3VL
@@ -123,8 +124,12 @@ def scripts(family):
     ]
 
 
+def begin(environment, asked, size):
+    return [environment.pose(question, {}).episodes(0, size) for question in asked]
+
+
 def scripted_groups(environment, asked, unanimous=()):
-    groups = environment.begin(asked, 4)
+    groups = begin(environment, asked, 4)
     for question, group in zip(asked, groups, strict=True):
         for episode, script in zip(group, scripts(environment.family), strict=True):
             for text in [*script[:-1], "\\boxed{A}"] if question.id in unanimous else script:
@@ -215,3 +220,27 @@ def plain_logits(model, processor, episode):
 def plain_logps(model, processor, episode):
     logps = plain_logits(model, processor, episode).log_softmax(-1)
     return logps[range(len(logps)), episode.trace.token_ids]
+
+
+def write_questions(path, asked):
+    with path.open("w") as file:
+        for question in asked:
+            question.image.save(path.parent / f"{question.id}.png")
+            print(json.dumps({**vars(question), "image": f"{question.id}.png"}), file=file)
+
+
+def teach_to_guess(root):
+    asked = [Question(f"q{n}", noise(128, 128, n), "What is it?", "A", boxes=[[0, 0, 64, 64]]) for n in range(4)]
+    write_questions(root / "questions.jsonl", asked)
+    boxes = [[0, 0, 64, 64], [0, 0, 64, 64], [0, 64, 64, 128]]
+    lessons = [replace(asked[n % 4], id=str(n), answer="AAABC"[n % 5], boxes=[boxes[n % 3]]) for n in range(60)]
+    options = {**SETTINGS, "max_pixels": 64 * 64, "max_turn_tokens": 24, "use_peft": False, "learning_rate": 6e-3}
+    quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "activation_checkpointing": False}
+    args = ColdStartConfig(
+        output_dir=str(root / "model"), max_steps=60, per_device_train_batch_size=6, **options, **quiet
+    )
+    model, processor = qwen()
+    trainer = ColdStartTrainer(model, args, lessons, processor)
+    trainer.train()
+    trainer.save_model()
+    return root

@@ -1,6 +1,6 @@
 # Cold start of SmolVLM-256M on the built-in task, sized for two CPU cores. `photos` is a folder of your photographs.
 model_name_or_path: HuggingFaceTB/SmolVLM-256M-Instruct
-data: signs:split=train,count=1600,backgrounds=photos
+data: signs:split=train,count=1400,find=easy,backgrounds=photos
 output_dir: runs/smolvlm-signs/sft
 
 # Saved with the adapter, so GRPO and evaluation inherit them.
@@ -13,8 +13,13 @@ max_turns: 2
 max_turn_tokens: 48
 
 per_device_train_batch_size: 4
-learning_rate: 5.0e-4
-warmup_steps: 20
+lora_r: 64
+lora_alpha: 64
+learning_rate: 4.0e-4
+adam_beta2: 0.95 # forgets the large gradients of the first steps, when the call's syntax is learnt
+lr_scheduler_type: warmup_stable_decay
+warmup_steps: 10
+lr_scheduler_kwargs: {num_decay_steps: 80}
 activation_checkpointing: false
 logging_steps: 20
-save_steps: 200
+save_steps: 100

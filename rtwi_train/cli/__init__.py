@@ -14,6 +14,8 @@ COMMANDS = {
     "train": "train with GRPO and RTWI rewards",
     "eval": "sample traces from a model or adapters, and vote",
     "vote": "vote on a trace file",
+    "ask": "answer one question about an image",
+    "report": "write report.html for an evaluation or a training run",
     "data": "show how a data source is read",
 }
 
@@ -36,9 +38,3 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def command_parser(name: str) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(prog=f"rtwi {name}", description=COMMANDS[name], allow_abbrev=False)
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
-    return int(text)

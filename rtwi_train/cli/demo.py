@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from rtwi_train.cli import command_parser
-from rtwi_train.evaluation.table import format_table
+from rtwi_train.evaluation.table import format_tables, model_rows
 
 
 def run(argv: list[str]) -> None:
@@ -13,5 +13,5 @@ def run(argv: list[str]) -> None:
 
     out = args.out or next(path for n in range(1, 10**6) if not (path := Path(f"runs/demo-{n}")).exists())
     summaries = run_demo(out, args.seed)
-    print(f"\nThe model, the adapter, traces.jsonl and summary.json are in {out}\n")
-    print(format_table(summaries))
+    print(f"\nThe model, the adapter, their traces and report.html are in {out}\n")
+    print(format_tables(model_rows(summaries)))

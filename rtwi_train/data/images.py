@@ -1,15 +1,59 @@
 """Opening a question's image."""
 
+import hashlib
+import os
+import tempfile
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from rtwi_train.errors import InputError
 from rtwi_train.question import ImageSource, Question
 
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF")  # not those that Pillow hands to other programs
 IMAGE_ERRORS = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
+
+
+class Encoded(ABC):
+    """An image file's bytes, kept out of memory until they are needed."""
+
+    @abstractmethod
+    def read(self) -> bytes: ...
+
+    def __call__(self) -> Image.Image:
+        return load_image(self.read())
+
+
+class Spool:
+    """A nameless temporary file for the images that a text file embeds. Each distinct image is stored once."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self._places: dict[bytes, tuple[int, int]] = {}
+
+    def store(self, content: bytes) -> Encoded:
+        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the questions
+        digest = hashlib.sha256(content).digest()
+        if digest not in self._places:
+            self._places[digest] = len(content), self._file.tell()
+            self._file.write(content)
+            self._file.flush()
+        return _Spooled(self._file, *self._places[digest])
+
+
+@dataclass(frozen=True)
+class _Spooled(Encoded):
+    file: IO[bytes]
+    length: int
+    offset: int
+
+    def read(self) -> bytes:
+        return os.pread(self.file.fileno(), self.length, self.offset)
 
 
 def load_image(source: ImageSource) -> Image.Image:
@@ -36,6 +80,7 @@ def question_image(question: Question) -> Image.Image:
 
 def image_size(source: ImageSource) -> tuple[int, int]:
     """Upright width and height. Of a file, only the header is read."""
+    source = source.read() if isinstance(source, Encoded) else source
     if not isinstance(source, str | Path | bytes):
         return load_image(source).size
     with _open(source) as file:
@@ -46,4 +91,7 @@ def image_size(source: ImageSource) -> tuple[int, int]:
 
 
 def _open(source: str | Path | bytes) -> Image.Image:
-    return Image.open(BytesIO(source) if isinstance(source, bytes) else source)
+    try:
+        return Image.open(BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS)
+    except UnidentifiedImageError:
+        raise ValueError(f"it is none of {', '.join(FORMATS)}") from None

@@ -1,113 +1,196 @@
-"""Turning users' rows into questions."""
+"""Turning rows into questions, and collecting what is wrong with them."""
 
+import ast
 import base64
+import json
+import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from pathlib import Path
-from string import ascii_uppercase
-from typing import Any, TypeVar
+from string import ascii_lowercase, ascii_uppercase
+from typing import Any
 
 from PIL import Image
 
 from rtwi_train.answers import normalise
-from rtwi_train.data.images import IMAGE_ERRORS, image_size
+from rtwi_train.data.images import IMAGE_ERRORS, Encoded, Spool, image_size
+from rtwi_train.data.tables import Row, Table
 from rtwi_train.errors import InputError
-from rtwi_train.jsonl import parse_object, read_lines
 from rtwi_train.question import ImageSource, Question
 
-Row = TypeVar("Row")
-
-MAX_PROBLEMS_SHOWN = 20
+FIELDS = [item.name for item in fields(Question)]
+REQUIRED = ("image", "question", "answer")
 MAX_TEXT_CHARACTERS = 100_000
 _BASE64 = re.compile(r"data:[\w/.+-]*;base64,(.*)|([A-Za-z0-9+/\r\n]{64,}=*\s*)", re.DOTALL)
 
 
-def read_question_file(path: Path) -> list[Question]:
-    # Decimal keeps an answer such as 1.50 as it was typed.
-    return _collect(read_lines(path), lambda line: parse_object(line, Decimal), f"{path}, line", path.parent)
+class Columns:
+    """Which column holds each field. Names match whatever their case."""
+
+    def __init__(self, mapping: Iterable[str] = ()) -> None:
+        self._sources = {}
+        for pair in mapping:
+            name, _, column = (_key(part) for part in pair.partition("="))
+            if name not in FIELDS or not column:
+                raise InputError(f"cannot read the column mapping {pair!r}; write FIELD=COLUMN, of {', '.join(FIELDS)}")
+            self._sources[name] = column
+
+    def is_header(self, cells: list[str]) -> bool:
+        return {self._sources.get(name, name) for name in REQUIRED} <= set(map(_key, cells))
+
+    def rename(self, raw: Mapping[str, Any]) -> Row:
+        row = {_key(name): value for name, value in raw.items() if not _blank(value)}
+        if len(row) < sum(not _blank(value) for name, value in raw.items() if name) + ("" in row):
+            raise ValueError("two of its columns have the same name but for letter case")
+        return {name: value for name, value in row.items() if name not in self._sources} | {
+            name: row[column] for name, column in self._sources.items() if column in row
+        }
 
 
-def questions_from_rows(rows: Iterable[Question | Mapping[str, Any]]) -> list[Question]:
-    """Check rows given from Python. Relative image paths start at the working directory."""
-    return _collect(enumerate(rows), lambda row: vars(row) if isinstance(row, Question) else row, "row", Path())
+@dataclass
+class Reading:
+    """The questions of a source, and a line for each row that is not among them."""
 
+    questions: dict[str, Question] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    spool: Spool = field(default_factory=Spool)
 
-def _collect(
-    rows: Iterable[tuple[int, Row]], as_mapping: Callable[[Row], Mapping[str, Any]], place: str, folder: Path
-) -> list[Question]:
-    questions: dict[str, Question] = {}
-    problems = []
-    for position, (number, row) in enumerate(rows):
+    def add(self, table: Table, folder: Path, columns: Columns | None = None) -> "Reading":
+        for place, row in table:
+            try:
+                if isinstance(row, ValueError):
+                    raise row
+                position = len(self.questions) + len(self.problems)
+                question = self._question((columns or Columns()).rename(row), str(position), folder)
+                if self.questions.setdefault(question.id, question) is not question:
+                    raise ValueError(f"the id {question.id!r} is used twice")
+            except ValueError as error:
+                self.problems.append(f"{place}: {error}")
+        return self
+
+    def _question(self, row: Row, default_id: str, folder: Path) -> Question:
+        if missing := [name for name in REQUIRED if name not in row]:
+            raise ValueError(f"no {' and no '.join(missing)}; the row has {', '.join(row) or 'nothing'}")
+        options, answer = _options(row), _text("answer", row["answer"])
+        if options and not set(normalise(answer, options).split(",")) <= set(ascii_uppercase[: len(options)]):
+            raise ValueError(
+                f"the answer {answer!r} is neither the letter nor the text of one of {len(options)} options"
+            )
+        image = self.image_source(row["image"], folder)
         try:
-            question = _question(as_mapping(row), str(position), folder)
-            if questions.setdefault(question.id, question) is not question:
-                raise ValueError(f"the id {question.id!r} is used twice")
-        except ValueError as error:
-            problems.append(f"{place} {number}: {error}")
-    if len(problems) > MAX_PROBLEMS_SHOWN:
-        problems[MAX_PROBLEMS_SHOWN:] = [f"and {len(problems) - MAX_PROBLEMS_SHOWN} more bad rows"]
-    if problems:
-        raise InputError("\n".join(problems))
-    return list(questions.values())
+            size = None if callable(image) and not isinstance(image, Encoded) else image_size(image)
+        except IMAGE_ERRORS as error:
+            raise ValueError(f"cannot read the image: {error}") from None
+        return Question(
+            id=_text("id", row.get("id", default_id)),
+            image=image,
+            question=_text("question", row["question"]),
+            answer=answer,
+            options=options,
+            boxes=_boxes(as_list("boxes", row.get("boxes", [])), size),
+            free_text=_switch("free_text", row["free_text"]) if "free_text" in row else None,
+            **{name: _text(name, row[name]) for name in ("category", "cluster") if name in row},
+        )
+
+    def image_source(self, value: Any, folder: Path) -> ImageSource:
+        if isinstance(value, list):
+            if len(value) != 1:
+                raise ValueError(f"a question needs one image, and this row has {len(value)}")
+            [value] = value
+        if isinstance(value, dict):  # as `datasets` stores an image
+            value = value.get("bytes") or value.get("path")
+        if isinstance(value, bytes | Image.Image) or callable(value):
+            return self.spool.store(value) if isinstance(value, bytes) else value
+        if not isinstance(value, str | Path):
+            raise ValueError(f"image must be a path or base64 text, not a {type(value).__name__}")
+        text = str(value).strip()
+        if len(text) < 4096 and (path := _find_file(text, folder)):
+            return path
+        if embedded := _BASE64.fullmatch(text):
+            return self.spool.store(base64.b64decode(embedded[1] or embedded[2] or ""))
+        raise ValueError(f"no image file at {folder / text!s:.300}" + "; addresses are not fetched" * ("://" in text))
 
 
-def _question(raw: Mapping[str, Any], default_id: str, folder: Path) -> Question:
-    row = {str(name).strip().lower(): value for name, value in raw.items() if value is not None and value != ""}
-    if missing := [name for name in ("image", "question", "answer") if name not in row]:
-        raise ValueError(f"no {' and no '.join(missing)}; the row has {', '.join(row) or 'nothing'}")
-    options = row.get("options", [])
-    if not isinstance(options, list | tuple) or len(options) > len(ascii_uppercase):
-        raise ValueError(f"options must be a list of at most {len(ascii_uppercase)} texts")
-    options = [_text("an option", option) for option in options]
-    answer = _text("answer", row["answer"])
-    if options and normalise(answer, options) not in list(ascii_uppercase[: len(options)]):
-        raise ValueError(f"the answer {answer!r} is neither the letter nor the text of one of {len(options)} options")
-    image = _image_source(row["image"], folder)
-    try:
-        size = None if callable(image) else image_size(image)
-    except IMAGE_ERRORS as error:
-        raise ValueError(f"cannot read the image: {error}") from None
-    return Question(
-        id=_text("id", row.get("id", default_id)),
-        image=image,
-        question=_text("question", row["question"]),
-        answer=answer,
-        options=options,
-        category=_text("category", row["category"]) if "category" in row else None,
-        boxes=_boxes(row.get("boxes", []), size),
+def _find_file(text: str, folder: Path) -> Path | None:
+    parts = text.replace("\\", "/")
+    paths = [folder / parts]
+    if re.match(r"[A-Za-z]:/", parts):  # from a Windows drive: the longest end of it that is beside the file
+        names = parts.split("/")
+        paths = [folder.joinpath(*names[start:]) for start in range(1, len(names))]
+    # Unlike Path.is_file, this accepts names that are too long.
+    return next((path.absolute() for path in paths if os.path.isfile(path)), None)
+
+
+def _key(name: Any) -> str:
+    return str(name).strip().lower()
+
+
+def _blank(value: Any) -> bool:
+    return (
+        value is None or (isinstance(value, str) and not value.strip()) or (type(value) is float and math.isnan(value))
     )
 
 
 def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str | int | float | Decimal) or not (text := str(value).strip()):
+    if not isinstance(value, str | int | float | Decimal) or _blank(value):
         raise ValueError(f"{name} must be text or a number, not {value!r:.60}")
-    if len(text) > MAX_TEXT_CHARACTERS:
+    if len(text := str(value).strip()) > MAX_TEXT_CHARACTERS:
         raise ValueError(f"{name} is longer than {MAX_TEXT_CHARACTERS:,} characters")
     return text
 
 
-def _image_source(value: Any, folder: Path) -> ImageSource:
-    if isinstance(value, bytes | Image.Image) or callable(value):
-        return value
-    if not isinstance(value, str | Path):
-        raise ValueError(f"image must be a path or base64 text, not a {type(value).__name__}")
-    path = folder / str(value).strip().replace("\\", "/")
-    if os.path.isfile(path):  # unlike Path.is_file, this accepts names that are too long
-        return path
-    if embedded := _BASE64.fullmatch(str(value)):
-        return base64.b64decode(embedded[1] or embedded[2] or "")
-    raise ValueError(f"no image file at {path!s:.300}")
+def _switch(name: str, value: Any) -> bool:
+    if _key(value) not in ("true", "false"):
+        raise ValueError(f"{name} must be true or false, not {value!r:.60}")
+    return _key(value) == "true"
 
 
-def _boxes(boxes: Any, size: tuple[int, int] | None) -> list[list[float]]:
+def as_list(name: str, value: Any) -> list[Any]:
+    """A list, or a cell that spells one as JSON or as Python prints it."""
+    if isinstance(value, str) and len(value) <= MAX_TEXT_CHARACTERS:
+        for read in (lambda text: json.loads(text, parse_float=Decimal), _python_list):
+            try:
+                value = read(value.strip())
+                break
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"{name} must be a list in square brackets, not {value!r:.60}")
+    return list(value)
+
+
+def _python_list(text: str) -> Any:
+    if re.search(r"""['"]\s+['"]""", text):  # as NumPy prints arrays; Python would join the items into one
+        raise ValueError
+    return ast.literal_eval(text)  # literals only: nothing is run
+
+
+def _options(row: Row) -> list[str]:
+    """From `options`, or else from columns named A, B, C and so on."""
+    if "options" in row:
+        options = as_list("options", row["options"])
+    else:
+        letters = [letter for letter in ascii_lowercase if letter in row] if "a" in row or "b" in row else []
+        options = [row[letter] for letter in letters]
+        if "".join(letters) != ascii_lowercase[: len(letters)]:
+            raise ValueError(f"its option columns {', '.join(letters).upper()} have a gap")
+    if len(options) > len(ascii_uppercase):
+        raise ValueError(f"options must be a list of at most {len(ascii_uppercase)} texts")
+    return [_text("an option", option) for option in options]
+
+
+def _boxes(boxes: list[Any], size: tuple[int, int] | None) -> list[list[float]]:
+    if len(boxes) == 4 and not any(isinstance(value, list | tuple) for value in boxes):
+        boxes = [boxes]
     try:
         if not all(isinstance(box, list | tuple) and len(box) == 4 for box in boxes):
             raise TypeError
-        numbers = [[value if type(value) is int else float(value) for value in box] for box in boxes]
-    except (TypeError, ValueError):
-        raise ValueError(f"boxes must be a list of [x1, y1, x2, y2], not {boxes!r:.60}") from None
+        numbers = [[int(n) if n == int(n) else n for n in map(float, box)] for box in boxes]
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"boxes must be a list of [x1, y1, x2, y2] in numbers, not {boxes!r:.60}") from None
     for box in numbers:
         x1, y1, x2, y2 = box
         if not (x1 + 1 <= x2 and y1 + 1 <= y2):

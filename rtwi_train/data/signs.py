@@ -5,7 +5,6 @@ import random
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, get_type_hints
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -50,21 +49,8 @@ class Signs:
         if not 1 <= self.count <= 1_000_000 or not 640 <= self.size <= 8192:
             raise InputError("signs: count must be from 1 to 1,000,000 and size from 640 to 8192")
 
-    @classmethod
-    def parse(cls, text: str) -> "Signs":
-        """From `split=test,count=200`."""
-        kinds = get_type_hints(cls)
-        given: dict[str, Any] = {}
-        for pair in filter(None, text.split(",")):
-            name, _, value = (part.strip() for part in pair.partition("="))
-            try:
-                given[name] = kinds[name](value)
-            except (KeyError, ValueError):
-                raise InputError(f"signs: cannot read {pair!r}; write name=value, of {', '.join(kinds)}") from None
-        return cls(**given)
-
     def questions(self) -> list[Question]:
-        photos = _list_photos(Path(self.backgrounds)) if self.backgrounds else ()
+        photos = _list_photos(Path(self.backgrounds).absolute()) if self.backgrounds else ()
         return [self._question(f"signs-{self.split}-{self.seed}-{index}", photos) for index in range(self.count)]
 
     def _question(self, name: str, photos: tuple[Path, ...]) -> Question:

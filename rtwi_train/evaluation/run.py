@@ -1,119 +1,122 @@
-"""Sampling traces from a model and its adapters, and voting on them."""
+"""Evaluating a model and its adapters on questions."""
 
+import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 from tqdm import tqdm
 
-from rtwi_train.errors import InputError
-from rtwi_train.evaluation.metrics import Result, Summary, summarise
-from rtwi_train.models.loading import base_model_of, has_fast_bfloat16, load_model, load_processor
-from rtwi_train.models.policy import Policy
-from rtwi_train.plugins import Function
+from rtwi_train.answers.judge import Judge
+from rtwi_train.data import Origin
+from rtwi_train.evaluation.folder import SUMMARY, TRACES, claim, recover
+from rtwi_train.evaluation.sampler import INSTRUCT_SAMPLING, Sampler, SamplerOptions
+from rtwi_train.evaluation.tally import Summary, Tally, model_groups, summarise_models
+from rtwi_train.files import replacing
 from rtwi_train.question import Question
-from rtwi_train.rollout.episode import Environment
-from rtwi_train.rollout.loop import roll_out
-from rtwi_train.rollout.sampling import Sampling
-from rtwi_train.rollout.tools import Toolbox
-from rtwi_train.settings import Settings, load_settings
-from rtwi_train.trace import write_traces
+from rtwi_train.trace import read_groups, write_traces
 from rtwi_train.voting import VoteOptions
-
-# The RTWI paper's, from its Table 7.
-THINKING_SAMPLING, INSTRUCT_SAMPLING = Sampling(temperature=0.6, top_k=20, top_p=0.95), Sampling()
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One row of the results: the base model or an adapter."""
+    """One row of the results: the base model or an adapter, perhaps under a control."""
 
     name: str
     adapter: str | None = None
-    withhold_crops: bool = False
-
-
-@dataclass(frozen=True)
-class EvalOptions:
-    budget: int = 32  # traces a question
-    batch_size: int = 64
-    seed: int = 0
-    dtype: str | None = None
-    tools: Sequence[str | Function] = ()
-    vote: VoteOptions = field(default_factory=VoteOptions)
-    overrides: object = None  # its attributes replace the settings and sampling options of the same names
+    control: str | None = None
 
 
 def evaluate(
-    model: str | None, candidates: Sequence[Candidate], questions: Sequence[Question], out: Path, options: EvalOptions
+    model: str | None,
+    candidates: Sequence[Candidate],
+    questions: Sequence[Question],
+    out: Path,
+    vote: VoteOptions,
+    options: SamplerOptions,
+    seed: int = 0,
+    judge: Judge | None = None,
+    origin: Origin | None = None,
 ) -> dict[str, Summary]:
-    """Writes `traces.jsonl` as it goes and `summary.json` at the end. The base model is loaded once."""
-    trace_path = out / "traces.jsonl"
-    if trace_path.exists() and trace_path.stat().st_size:
-        raise InputError(f"{trace_path} already exists; choose another folder")
-    adapters = list(dict.fromkeys(candidate.adapter for candidate in candidates if candidate.adapter))
-    bases = {base_model_of(adapter) for adapter in adapters}
-    if model is None and len(bases) != 1:
-        raise InputError("name the model with --model, or give adapters of one base model with --adapter")
-    model = model or bases.pop()
-    toolbox = Toolbox(options.tools)
+    """Writes traces as it goes, and the summary at the end. Called again, it samples only what is missing."""
+    adapters = [candidate.adapter for candidate in candidates if candidate.adapter]
+    sampler = Sampler(model, adapters, options)
     # The base model is asked as the first adapter is, so that the two compare.
-    sources = [candidate.adapter or next(iter(adapters), None) for candidate in candidates]
-    settings = [load_settings(s, model, tool_names=toolbox.names).updated_from(options.overrides) for s in sources]
-    out.mkdir(parents=True, exist_ok=True)
-
-    policy = _load_policy(model, adapters, options.dtype)
-    summaries = {}
-    for candidate, own_settings in zip(candidates, settings, strict=True):
-        with _activate(policy.model, adapters, candidate.adapter):
-            summaries[candidate.name] = _run(policy, own_settings, toolbox, candidate, questions, trace_path, options)
-    (out / "summary.json").write_text(json.dumps(summaries, indent=2) + "\n", encoding="utf-8")
+    settings = {each.name: sampler.settings(each.adapter or next(iter(adapters), None)) for each in candidates}
+    shared = {
+        "model": _absolute(sampler.model_name),
+        "questions": _digest([[each.id, each.text, each.answer] for each in questions]),
+        "dtype": sampler.dtype,
+        "seed": seed,
+        "tools": [getattr(tool, "__name__", tool) for tool in options.tools],
+        "judge": judge and judge.model,
+        **{name: options.overrides.get(name) for name in vars(INSTRUCT_SAMPLING)},
+        **(asdict(vote) if vote.mode == "online" else {"mode": vote.mode, "budget": vote.budget}),
+    }
+    with claim(out, shared, {each.name: _describe(each) | asdict(settings[each.name]) for each in candidates}):
+        if origin:
+            origin.save(out)
+        done, verdicts_owed = recover(out / TRACES)
+        if judge and verdicts_owed:
+            _judge_again(out / TRACES, judge)
+        for candidate in candidates:
+            missing = [question for question in questions if (candidate.name, question.id) not in done]
+            if not missing:
+                continue
+            sampler.use(candidate.adapter)
+            finished = len(questions) - len(missing)
+            torch.manual_seed(seed + 1_000_003 * finished)  # a continued run draws new numbers
+            groups = sampler.sample(missing, candidate.adapter, settings[candidate.name], vote, candidate.control)
+            with (out / TRACES).open("a", encoding="utf-8") as file:
+                for group in tqdm(groups, candidate.name, len(questions), initial=finished, unit="question"):
+                    if judge:
+                        judge.grade(group)
+                    write_traces(file, [replace(each, model=candidate.name, group_size=len(group)) for each in group])
+        summaries = _summarise(out / TRACES, vote)
+        with replacing(out / SUMMARY) as file:
+            json.dump(summaries, file, indent=2)
     return summaries
 
 
-def _load_policy(name: str, adapters: list[str], dtype: str | None) -> Policy:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = load_model(name, dtype or ("bfloat16" if has_fast_bfloat16() else "float32"), device_map=device)
-    for index, adapter in enumerate(adapters):
-        if index:
-            model.load_adapter(adapter, f"adapter{index}")
-        else:
-            model = PeftModel.from_pretrained(model, adapter, "adapter0")
-    return Policy(model.requires_grad_(False).eval(), load_processor(model))
+def _summarise(path: Path, vote: VoteOptions) -> dict[str, Summary]:
+    """Whole traces also tell what each method would have done online."""
+    tallies: dict[str, Tally] = defaultdict(partial(Tally, vote))
+    replays: dict[str, Tally] = defaultdict(partial(Tally, replace(vote, mode="online")))
+    for name, group in model_groups(path):
+        tallies[name].add(group)
+        if vote.mode == "offline":
+            replays[name].add(group)
+    summaries = summarise_models(tallies)
+    for name, replay in replays.items():
+        summaries[name]["online"] = replay.summary()
+    return summaries
 
 
-def _activate(model: Any, adapters: list[str], adapter: str | None) -> AbstractContextManager[Any]:
-    if adapter:
-        model.set_adapter(f"adapter{adapters.index(adapter)}")
-    return model.disable_adapter() if adapters and not adapter else nullcontext()
+def _judge_again(path: Path, judge: Judge) -> None:
+    with replacing(path) as file:
+        for group in read_groups(path):
+            judge.grade(trace for trace in group if trace.verdict == "failed")
+            write_traces(file, group)
 
 
-def _run(
-    policy: Policy,
-    settings: Settings,
-    toolbox: Toolbox,
-    candidate: Candidate,
-    questions: Sequence[Question],
-    trace_path: Path,
-    options: EvalOptions,
-) -> Summary:
-    environment = Environment(policy.family, settings, toolbox, candidate.withhold_crops)
-    sampling = THINKING_SAMPLING if policy.family.thinking else INSTRUCT_SAMPLING
-    given = {name: getattr(options.overrides, name, None) for name in vars(sampling)}
-    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    sampling = replace(sampling, **changes)
-    torch.manual_seed(options.seed)
-    groups = roll_out(policy, environment, questions, options.budget, sampling, options.batch_size)
-    results = []
-    with trace_path.open("a", encoding="utf-8") as file:
-        for group in tqdm(groups, candidate.name, len(questions), unit="question"):
-            traces = [replace(episode.trace, model=candidate.name) for episode in group]
-            write_traces(file, traces)
-            results.append(Result.of(traces, options.vote))
-    method = {"seed": options.seed, "withhold_crops": candidate.withhold_crops, **asdict(options.vote)}
-    return {**summarise(results), "settings": {**asdict(settings), **asdict(sampling), **method}}
+def _describe(candidate: Candidate) -> dict[str, Any]:
+    weights = Path(candidate.adapter or "", "adapter_model.safetensors")
+    digest = hashlib.sha256(weights.read_bytes()).hexdigest()[:16] if candidate.adapter and weights.exists() else None
+    return {
+        "adapter": candidate.adapter and _absolute(candidate.adapter),
+        "weights": digest,
+        "control": candidate.control,
+    }
+
+
+def _absolute(name: str) -> str:
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -23,6 +23,7 @@ class Call(NamedTuple):
 
     name: Any
     arguments: Any
+    span: tuple[int, int]  # its characters in the reply
 
 
 class Family(ABC):

@@ -59,8 +59,11 @@ class Qwen3VL(Family):
         return positions, start + len(segment) - done
 
     def read_calls(self, reply: str) -> list[Call]:
-        calls = [call if isinstance(call, dict) else {} for call in map(read_json, _CALL.findall(reply))]
-        return [Call(call.get("name"), call.get("arguments", {})) for call in calls]
+        calls = []
+        for match in _CALL.finditer(reply):
+            call = written if isinstance(written := read_json(match[1]), dict) else {}
+            calls.append(Call(call.get("name"), call.get("arguments", {}), match.span()))
+        return calls
 
     @staticmethod
     def write_zooms(boxes: Sequence[Sequence[int]]) -> str:

@@ -75,7 +75,7 @@ class SmolVLM(Family):
         return np.arange(start, start + len(segment)), start + len(segment)
 
     def read_calls(self, reply: str) -> list[Call]:
-        return [Call(name, read_json(arguments)) for name, arguments in _CALL.findall(reply)]
+        return [Call(match[1], read_json(match[2]), match.span()) for match in _CALL.finditer(reply)]
 
     @staticmethod
     def write_zooms(boxes: Sequence[Sequence[int]]) -> str:

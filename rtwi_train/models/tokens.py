@@ -37,6 +37,22 @@ class Tokens:
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
 
+    def spell(self, ids: Sequence[int]) -> tuple[str, list[int]]:
+        """The text, and how many of its characters each token completes."""
+        lengths: list[int] = []
+        pending: list[int] = []
+        for token in ids:
+            pending.append(token)
+            piece = self.decode(pending)
+            unfinished = piece.endswith("\N{REPLACEMENT CHARACTER}") and len(pending) < 8  # a character's first bytes
+            lengths.append(0 if unfinished else len(piece))
+            if not unfinished:
+                pending = []
+        text = self.decode(ids)
+        if lengths:
+            lengths[-1] = max(len(text) - sum(lengths[:-1]), 0)
+        return text, lengths
+
     def _encode(self, pieces: list[str]) -> list[int]:
         """Pieces alternate: plain text, then a special token."""
         ids = []

@@ -1,6 +1,6 @@
 """The transformers engine: samples turns for a batch of groups, keeping every trace's cache between turns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,12 +14,16 @@ from rtwi_train.models.segment import Segment
 from rtwi_train.rollout.cache import SharedCache
 from rtwi_train.rollout.sampling import Sample, Sampling, draw
 
+DECIMALS = 7  # float32 holds no more, and trace files are half the size
+Watch = Callable[[Sequence[float]], int | None]  # given a turn's next entropies, a true result aborts it
+
 
 class Request(NamedTuple):
     """Read an observation, then sample a turn."""
 
     observation: Segment
     max_tokens: int
+    watch: Watch | None = None
 
 
 class TransformersEngine:
@@ -38,17 +42,22 @@ class TransformersEngine:
 
     @torch.no_grad()
     def sample_turns(self, requests: Mapping[int, Request]) -> dict[int, Sample]:
-        """A turn for each requested row. It ends with a stop token, or at the request's limit."""
+        """A turn for each requested row. It ends with a stop token, at its limit, or when its watch says so."""
         samples = {row: Sample() for row in requests}
         inputs = {row: request.observation for row, request in requests.items()}
         while inputs:
             tokens, measures = draw(self._advance(inputs), self._sampling, self._banned)
-            drawn, inputs = zip(inputs, tokens.tolist(), measures.tolist(), strict=True), {}
+            drawn, inputs = (
+                zip(inputs, tokens.tolist(), measures.cpu().double().round(decimals=DECIMALS).tolist(), strict=True),
+                {},
+            )
             for row, token, measured in drawn:
                 self._unread[row] = token
-                samples[row].ids.append(token)
-                samples[row].measures.append(measured)
-                if token not in self._policy.family.stop_ids and len(samples[row].ids) < requests[row].max_tokens:
+                sample, (_, max_tokens, watch) = samples[row], requests[row]
+                sample.ids.append(token)
+                sample.measures.append(measured)
+                sample.aborted = bool(watch and watch(measured[:1]))
+                if not sample.aborted and token not in self._policy.family.stop_ids and len(sample.ids) < max_tokens:
                     inputs[row] = Segment()
         return samples
 

@@ -1,22 +1,21 @@
 """The rules of one conversation: prompts, calls, observations, limits and stop reasons."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from PIL import Image
 
 from rtwi_train.answers import extract_answer
 from rtwi_train.data.images import question_image
 from rtwi_train.errors import InputError
-from rtwi_train.models.family import Family
+from rtwi_train.models.family import Call, Family
 from rtwi_train.models.segment import Picture, Segment
 from rtwi_train.question import Question
 from rtwi_train.rollout.sampling import MEASURES, Sample
 from rtwi_train.rollout.tools import Failure, Toolbox
 from rtwi_train.rollout.zoom import View
-from rtwi_train.settings import Settings
+from rtwi_train.settings import CROP_WITHHELD, NO_TOOL, Settings
 from rtwi_train.trace import Trace, Turn
 
 
@@ -25,29 +24,42 @@ class Environment:
     family: Family
     settings: Settings
     toolbox: Toolbox
-    withhold_crops: bool = False  # a control: every image that a tool returns is blank
+    control: str | None = None  # one of CONTROLS
 
     @cached_property
     def _prompt_template(self) -> str:
-        schemas = self.toolbox.schemas if self.settings.describe_tools else []
+        schemas = self.toolbox.schemas if self.settings.describe_tools and self.control != NO_TOOL else []
         return self.family.prompt_template(self.settings.system_prompt, schemas)
 
-    def begin(self, questions: Sequence[Question], group_size: int) -> list[list["Episode"]]:
-        """A group of episodes for each question. Questions about one image share its pictures."""
-        galleries: dict[Hashable, Gallery] = {}
-        groups = []
-        for question in questions:
-            key = question.image if isinstance(question.image, str | Path | bytes) else id(question.image)
-            if key not in galleries:
-                galleries[key] = Gallery(self, question_image(question))
-            prompt = self.family.fill(self._prompt_template, [galleries[key].overview, question.text])
-            if len(prompt) >= self.family.context_length:
-                raise InputError(
-                    f"question {question.id!r}: its prompt has {len(prompt):,} tokens, and the model reads "
-                    f"{self.family.context_length:,}. Shorten it or lower max_pixels"
-                )
-            groups.append([Episode(self, question, idx, prompt, galleries[key]) for idx in range(group_size)])
-        return groups
+    def pose(self, question: Question, galleries: MutableMapping[Hashable, "Gallery"]) -> "Posed":
+        """Questions about one image share its pictures, through `galleries`."""
+        key = question.image if isinstance(question.image, Hashable) else id(question.image)
+        gallery = galleries[key] = galleries.get(key) or Gallery(self, question_image(question))
+        prompt = self.family.fill(self._prompt_template, [gallery.overview, question.text])
+        if len(prompt) >= self.family.context_length:
+            raise InputError(
+                f"question {question.id!r}: its prompt has {len(prompt):,} tokens, and the model reads "
+                f"{self.family.context_length:,}. Shorten it or lower max_pixels"
+            )
+        return Posed(self, question, prompt, gallery)
+
+    def run_calls(self, calls: list[Call], images: list[View]) -> list[View | str | Failure]:
+        if self.control == NO_TOOL:
+            return [Failure("no tools are available; answer from the image")]
+        return self.toolbox.run(calls, images)
+
+
+@dataclass(frozen=True)
+class Posed:
+    """A question with its prompt rendered."""
+
+    environment: Environment
+    question: Question
+    prompt: Segment
+    gallery: "Gallery"
+
+    def episodes(self, first_idx: int, count: int) -> list["Episode"]:
+        return [Episode(self, idx) for idx in range(first_idx, first_idx + count)]
 
 
 class Gallery:
@@ -68,7 +80,7 @@ class Gallery:
 
     def _resize(self, image: Image.Image) -> Picture:
         settings = self._environment.settings
-        if self._environment.withhold_crops:
+        if self._environment.control == CROP_WITHHELD:
             image = Image.new("RGB", image.size, "grey")
         return self._environment.family.picture(image, settings.crop_min_pixels, settings.crop_max_pixels)
 
@@ -76,13 +88,11 @@ class Gallery:
 class Episode:
     """A trace in the making, with the exact tokens that the model read and wrote."""
 
-    def __init__(
-        self, environment: Environment, question: Question, idx: int, prompt: Segment, gallery: Gallery
-    ) -> None:
+    def __init__(self, posed: Posed, idx: int) -> None:
+        environment, question, gallery = posed.environment, posed.question, posed.gallery
         self._environment, self._gallery = environment, gallery
         self._images = [View.whole(gallery.source)]
-        self.source_size = gallery.source.size
-        self.prompt = prompt  # one object for the whole group
+        self.prompt = posed.prompt  # one object for the whole group
         self.suffix = Segment()  # turns and observations
         self.sampled: list[int] = []  # where in the suffix the model wrote
         self.trace = Trace(
@@ -92,6 +102,8 @@ class Episode:
             ground_truth=question.answer,
             options=list(question.options),
             category=question.category,
+            cluster=question.cluster,
+            gold_boxes=[list(box) for box in question.boxes],
             thinking=environment.family.thinking,
             vocab_size=environment.family.config.get_text_config().vocab_size,
         )
@@ -109,19 +121,23 @@ class Episode:
         """Record a turn. Returns the observation that the model reads next, or None when the trace is over."""
         family = self._environment.family
         ended = sample.ids[-1] in family.stop_ids
-        turn = Turn(family.tokens.decode(sample.ids[:-1] if ended else sample.ids))
+        text, token_lengths = family.tokens.spell(sample.ids[:-1] if ended else sample.ids)
+        turn = Turn(text, token_lengths + [0] * ended)
         self._record(sample, turn)
+        if sample.aborted:
+            return self._stop("aborted")
         if not ended:
             return self._stop("token_limit")
         reply = family.read_reply(turn.text)
         calls = family.read_calls(reply)
-        turn.calls = len(calls)
         if not calls:
             self.trace.pred_answer = extract_answer(reply)
             return self._stop("no_answer" if self.trace.pred_answer is None else "answer")
+        offset = len(text) - len(reply)
+        turn.call_spans = [[offset + call.span[0], offset + call.span[1]] for call in calls]
         if len(self.trace.turns) >= self._environment.settings.max_turns:
             return self._stop("turn_limit")
-        return self._observe(self._environment.toolbox.run(calls, self._images), turn)
+        return self._observe(self._environment.run_calls(calls, self._images), turn)
 
     def _observe(self, results: list[View | str | Failure], turn: Turn) -> Segment | None:
         observation = self._environment.family.observation([self._show(result) for result in results])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from rtwi_train.errors import InputError
 from rtwi_train.reliability import ENTROPY_TOKENS
 
 MEASURES = ("entropy", "logprob", "top20_logprob", "vocab_logprob")  # per-token fields of a trace
@@ -16,6 +17,10 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
 
+    def __post_init__(self) -> None:
+        if not (self.temperature > 0 and self.top_k >= 0 and 0 < self.top_p <= 1):
+            raise InputError("sampling needs temperature > 0, top_k >= 0 and 0 < top_p <= 1; top_k 1 is greedy")
+
 
 @dataclass
 class Sample:
@@ -23,6 +28,7 @@ class Sample:
 
     ids: list[int] = field(default_factory=list)
     measures: list[list[float]] = field(default_factory=list)
+    aborted: bool = False
 
 
 def draw(logits: Tensor, sampling: Sampling, banned: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from trl import GRPOConfig
 from rtwi_train.errors import InputError
 from rtwi_train.models.loading import DTYPES, has_fast_bfloat16
 from rtwi_train.rewards import DEFAULT_WEIGHTS, SHAPINGS, Scores
-from rtwi_train.settings import Settings
+from rtwi_train.settings import Settings, overridden
 
 # What each of trl's losses averages over within one call. The last three divide by the whole batch's tokens.
 LOSS_UNITS = {
@@ -50,7 +50,9 @@ class RunOptions:
 
     model_name_or_path: str | None = _option(None, "A folder or Hub id. Default: the adapter's base model.")
     adapter: str | None = _option(None, "A LoRA adapter to go on training.")
-    data: str | None = _option(None, "A JSON Lines question file, or signs:name=value,... for the built-in task.")
+    data: str | None = _option(None, "A question file, a benchmark's name, hub:ID or signs. See docs/data.md.")
+    columns: list[str] | None = _option(None, "Which of the data's columns hold what, as question=prompt.")
+    skip_bad_rows: bool = _option(False, "Report bad rows and go on without them.")
     dtype: str | None = _option(None, "Of the weights. Default: bfloat16 for LoRA under bf16, else float32.")
     use_peft: bool = _option(True, "Train a LoRA adapter; false trains the weights themselves.")
     lora_r: int = _option(16, "The rank of a new adapter.")
@@ -75,7 +77,7 @@ class RunOptions:
     def _prepare(self: Any) -> None:
         self._refuse_changes(_REFUSED_TRAINER_OPTIONS)
         self._check_switches()
-        Settings().updated_from(self)
+        overridden(Settings(), vars(self))
         self._check_choice("dtype", (None, *DTYPES))
         self._check_positive("lora_r", "lora_alpha", "per_device_train_batch_size", "gradient_accumulation_steps")
         if self.adapter and not self.use_peft:
@@ -136,6 +138,8 @@ class RTWIConfig(RunOptions, GRPOConfig):
     tool_weight: float = _option(DEFAULT_WEIGHTS["tool"], "Of being right and having zoomed.")
     reliability_k: int = _option(16, "How many of a stage's largest entropies make its reliability.")
     reward_terms: list[str] | None = _option(None, "Your own terms, as module:function, weighted by reward_weights.")
+    judge_url: str | None = _option(None, "An OpenAI-compatible endpoint that grades free text; none to match by rule.")
+    judge_model: str | None = _option(None, "The model that the judge's endpoint serves.")
     max_tokens_per_pass: int = _option(16384, "The token budget of one forward and backward pass.")
     rollout_batch_size: int = _option(64, "Traces sampled at a time on each device.")
     trace_steps: int = _option(50, "Save some groups as a trace file every this many steps; 0 for never.")

@@ -42,7 +42,8 @@ def scripts_from_traces(questions: list[Question], path: Path) -> list[Script]:
             raise InputError(f"{path}: question {trace.qid!r} is not in the data; `data` must be what was evaluated")
         if len(trace.turns) != len(trace.turn_boundaries):
             raise InputError(f"{path}: question {trace.qid!r} has no turn texts to learn from")
-        trace.ground_truth = question.answer
+        if trace.ground_truth != question.answer:
+            trace.ground_truth, trace.verdict = question.answer, None
         if is_correct(trace) and not any(turn.errors for turn in trace.turns):
             ids = (trace.token_ids[first : last + 1] for first, last in trace.turn_boundaries)
             scripts.append(Script(question, [(turn.text, own) for turn, own in zip(trace.turns, ids, strict=True)]))
@@ -64,8 +65,9 @@ class Demonstrations:
 
     def __getitem__(self, index: int) -> Episode:
         family, script = self._environment.family, self._scripts[index]
-        [[episode]] = self._environment.begin([script.question], 1)
-        turns = script.turns or _zoom_and_answer(family, script.question, episode.source_size)
+        posed = self._environment.pose(script.question, {})
+        [episode] = posed.episodes(0, 1)
+        turns = script.turns or _zoom_and_answer(family, script.question, posed.gallery.source.size)
         for number, (text, ids) in enumerate(turns, 1):
             going_on = episode.take_turn(Sample(_turn_ids(family, text, ids))) is not None
             if going_on != (number < len(turns)):

@@ -16,7 +16,8 @@ from trl import GRPOTrainer
 from trl.models import unwrap_model_for_generation
 from trl.trainer.utils import use_adapter
 
-from rtwi_train.data import DataSource
+from rtwi_train.answers.judge import judge_for
+from rtwi_train.data import DataSource, Origin
 from rtwi_train.errors import InputError
 from rtwi_train.models import attention
 from rtwi_train.plugins import Function, named_functions
@@ -30,6 +31,8 @@ from rtwi_train.training import monitor
 from rtwi_train.training.config import LOSS_UNITS, RTWIConfig
 from rtwi_train.training.packing import score, split_by_tokens
 from rtwi_train.training.run import Run, prepare_policy, training_questions
+
+MAX_BATCHES_WITHOUT_JUDGE = 5
 
 Pass = dict[str, Any]  # the inputs of trl's loss for one forward and backward pass
 
@@ -56,7 +59,10 @@ class RTWITrainer(Run, GRPOTrainer):
                 f"a batch takes {args.generation_batch_size} traces / num_generations {args.num_generations} = "
                 f"{needed} questions, and the data has {len(self.questions)}"
             )
+        source = args.data if train_dataset is None else train_dataset
+        self._data_origin = Origin.of(source, args.columns or ())
         self.reward = _reward(args, reward_terms)
+        self.judge = judge_for(self.questions, args.judge_url, args.judge_model, "--judge_")
         self.policy, self.environment = prepare_policy(model, args, processing_class, peft_config, tools)
         super().__init__(
             model=self.policy.model,
@@ -73,6 +79,7 @@ class RTWITrainer(Run, GRPOTrainer):
         self._micro_batches: list[list[Pass]] = []
         self._micro_step = 0
         self._seconds = 0.0
+        self._batches_without_judge = 0
 
     def sample_groups(self, questions: list[Question]) -> list[list[Episode]]:
         args, sampling = self.args, Sampling(self.args.temperature)
@@ -128,6 +135,8 @@ class RTWITrainer(Run, GRPOTrainer):
         args = self.args
         groups = self.sample_groups(rows[:: args.num_generations])  # trl repeats each question for its group
         traces = [[episode.trace for episode in group] for group in groups]
+        if self.judge:
+            self.judge.grade(trace for group in traces for trace in group)
         for group in traces:
             self.reward.assign(group)
         episodes = [episode for group in groups for episode in group]
@@ -188,8 +197,15 @@ class RTWITrainer(Run, GRPOTrainer):
     def _log_batch(self, groups: list[list[Trace]], tokens: int) -> None:
         args = self.args
         rows = gather_object([row for group in groups for row in monitor.describe(group, args.reliability_k)])
-        for name, value in monitor.summarise(rows).items():
+        metrics = monitor.summarise(rows)
+        for name, value in metrics.items():
             self._metrics["train"][name].append(value)
+        self._batches_without_judge = self._batches_without_judge + 1 if metrics["judge/failure_rate"] == 1 else 0
+        if self._batches_without_judge >= MAX_BATCHES_WITHOUT_JUDGE:  # every rank sees the same rows
+            raise InputError(
+                f"the judge at {args.judge_url} gave no verdict for {MAX_BATCHES_WITHOUT_JUDGE} batches. "
+                "Restore it, then continue with --resume_from_checkpoint latest"
+            )
         self.state.num_input_tokens_seen += int(self._gather(tokens).sum())
         self._metrics["train"]["num_tokens"] = [self.state.num_input_tokens_seen]
         step = self.state.global_step
@@ -197,6 +213,8 @@ class RTWITrainer(Run, GRPOTrainer):
         if args.should_save and args.trace_steps and step % args.trace_steps < steps_a_batch:
             path = Path(args.output_dir, "traces", f"step-{step:06d}.jsonl")
             path.parent.mkdir(parents=True, exist_ok=True)
+            if self._data_origin:  # lets the report show the images
+                self._data_origin.save(path.parent)
             with path.open("w", encoding="utf-8") as file:
                 write_traces(file, [trace for group in groups[: args.trace_groups] for trace in group])
 

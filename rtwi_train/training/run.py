@@ -16,13 +16,13 @@ from rtwi_train.plugins import Function
 from rtwi_train.question import Question
 from rtwi_train.rollout.episode import Environment
 from rtwi_train.rollout.tools import Toolbox
-from rtwi_train.settings import load_settings, save_settings
+from rtwi_train.settings import load_settings, overridden, save_settings
 
 
 def training_questions(args: Any, given: DataSource | None) -> list[Question]:
     if given is None and not args.data:
         raise InputError("no training data: set `data` in the config, or pass train_dataset")
-    return load_questions(args.data if given is None else given)
+    return load_questions(args.data if given is None else given, args.columns or (), args.skip_bad_rows)
 
 
 def prepare_policy(
@@ -38,7 +38,7 @@ def prepare_policy(
         raise InputError("the model already has an adapter, so neither `adapter` nor peft_config can be given")
     named = isinstance(model, str | Path)
     source = str(model) if named else model.config.name_or_path
-    settings = load_settings(args.adapter, source, tool_names=toolbox.names).updated_from(args)
+    settings = overridden(load_settings(args.adapter, source, tool_names=toolbox.names), vars(args))
     set_seed(args.seed)
     if named:
         # Small updates vanish in 16-bit weights, so weights that are trained stay in float32.
@@ -98,7 +98,9 @@ class Run:
             resume = True
             if not any(Path(self.args.output_dir).glob("checkpoint-*")):
                 raise InputError(f"{self.args.output_dir} has no checkpoint to resume from")
-        return super().train(resume, **kwargs)  # type: ignore[misc]
+        output = super().train(resume, **kwargs)  # type: ignore[misc]
+        self.save_state()  # type: ignore[attr-defined]
+        return output
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         if self.args.should_save:

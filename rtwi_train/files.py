@@ -1,0 +1,46 @@
+"""Small files, read with clear errors and written whole or not at all."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from rtwi_train.errors import InputError
+
+
+@contextmanager
+def reading(path: Path, newline: str | None = None) -> Iterator[TextIO]:
+    try:
+        with path.open(encoding="utf-8-sig", newline=newline) as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not UTF-8 text ({error.reason}); save it as UTF-8") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def read_json(path: Path, **options: Any) -> Any:
+    with reading(path) as file:
+        try:
+            return json.load(file, **options)
+        except json.JSONDecodeError as error:
+            hint = "; if it has one object a line, name it .jsonl" if error.msg == "Extra data" else ""
+            raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg}){hint}") from None
+        except RecursionError:
+            raise InputError(f"{path}: JSON nested too deeply") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """Write a file that takes the place of `path` only once it is complete."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("w", encoding="utf-8", errors="replace") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,130 @@
+"""Users' tables in every format read alike."""
+
+import base64
+import csv
+import io
+import json
+
+import datasets
+import pytest
+from PIL import Image
+
+from rtwi_train import InputError
+from rtwi_train.cli import main
+from rtwi_train.data import load_questions
+from rtwi_train.data.images import Encoded, question_image
+
+ROWS = [
+    {"id": "007", "image": "pictures/a.png", "question": 'Say "why";\nor, not?', "answer": "NA", "options": []},
+    {"id": "NA", "image": "pictures/a.png", "question": "Größe?", "answer": "None", "options": ["None", "1.50"]},
+]
+EXPECTED = [(row["id"], row["question"], row["answer"], row["options"], (255, 0, 0)) for row in ROWS]
+
+
+@pytest.fixture(autouse=True)
+def picture(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (tmp_path / "pictures").mkdir()
+    Image.new("RGB", (40, 30), "red").save(tmp_path / "pictures/a.png")
+    return tmp_path / "pictures/a.png"
+
+
+def read(source, *columns):
+    questions = load_questions(source, columns)
+    return [(q.id, q.question, q.answer, q.options, question_image(q).getpixel((0, 0))) for q in questions]
+
+
+def table(rows, delimiter=",", spell=json.dumps):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0], delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows(
+        {name: spell(cell) if isinstance(cell, list) else cell for name, cell in row.items()} for row in rows
+    )
+    return text.getvalue()
+
+
+FILES = {
+    "list.json": json.dumps(ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "keyed.json": json.dumps({row["id"]: {k: v for k, v in row.items() if k != "id"} for row in ROWS}),
+    "plain.csv": table(ROWS),
+    "python.csv": table(ROWS, spell=repr),
+    "tabs.TSV": table(ROWS, "\t"),
+    "excel.csv": "\ufeffMy questions;;\r\n;;\r\n"
+    + table([{k.upper(): v for k, v in r.items()} for r in ROWS], ";")
+    + ";;\r\n",
+    "windows.csv": table([{**row, "image": "C:\\Users\\me\\pictures\\a.png"} for row in ROWS]),
+    "letters.csv": table(
+        [{**r, "options": "", **dict(zip("ABC", [*r["options"], "", "", ""], strict=False))} for r in ROWS]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_text_formats(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name].encode())
+    assert read(tmp_path / name) == EXPECTED
+
+
+def test_columns_can_be_mapped(tmp_path):
+    rows = [{**row, "Prompt": row["question"], "question": "unused"} for row in ROWS]
+    (tmp_path / "q.csv").write_text(table(rows), encoding="utf-8")
+    assert read(tmp_path / "q.csv", "question=prompt") == EXPECTED
+    with pytest.raises(InputError, match="FIELD=COLUMN"):
+        read(tmp_path / "q.csv", "prompt=question")
+
+
+def test_arrow_sources_keep_their_images_on_disk(tmp_path, picture):
+    rows = [{**row, "image": {"bytes": picture.read_bytes(), "path": None}} for row in ROWS]
+    dataset = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
+    (tmp_path / "set[1]").mkdir()
+    (tmp_path / "repo").mkdir()
+    for name in ("set[1]/q.parquet", "repo/train.parquet", "repo/test.parquet"):
+        with (tmp_path / name).open("wb") as file:
+            dataset.to_parquet(file)
+    for source in (tmp_path / "set[1]/q.parquet", f"hub:{tmp_path / 'repo'},split=test", dataset):
+        assert read(source) == EXPECTED
+        assert all(isinstance(question.image, Encoded) for question in load_questions(source))
+    with pytest.raises(InputError, match="has the splits train, test; choose one"):
+        read(f"hub:{tmp_path / 'repo'}")
+
+
+def test_large_embedded_cells_are_stored_once(tmp_path):
+    Image.effect_noise((600, 600), 90).save(buffer := io.BytesIO(), "PNG")
+    rows = [{**row, "image": base64.b64encode(buffer.getvalue()).decode()} for row in ROWS]
+    (tmp_path / "q.tsv").write_text(table(rows, "\t"), encoding="utf-8")
+    first, second = load_questions(tmp_path / "q.tsv")
+    assert first.image == second.image
+    assert first.image.read() == buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("q.csv", "picture,prompt,label\n", "no header.*picture,prompt,label.*--columns"),
+        ("q.csv", "image,question,answer\npictures/a.png,Red, or blue?,red", "line 2: more cells than the 3 columns"),
+        ("q.csv", 'image,question,answer\npictures/a.png,"Why?,red\na,b,c', "line 2: its quotation marks"),
+        ("q.csv", "image,question,answer,answer\n", "two columns are named answer"),
+        ("q.csv", "image,question,answer,Answer\npictures/a.png,?,x,y", "but for letter case"),
+        ("q.csv", "image,question,answer,A,B,C\npictures/a.png,?,A,x,,z", "A, C have a gap"),
+        ("q.csv", "image,question,answer,options\npictures/a.png,?,A,['x' 'y']", "options must be a list"),
+        ("q.json", '{"a": 1}\n{"a": 2}', "line 2.*name it .jsonl"),
+        ("q.json", '{"train": [{}], "test": [{}]}', "expected one list of rows"),
+        ("q.parquet", "text", "cannot be loaded"),
+        ("q.xlsx", "", "ends in one of"),
+    ],
+)
+def test_unreadable_tables_say_why(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path / name)
+
+
+def test_no_bad_row_goes_unmentioned(tmp_path, capsys):
+    (tmp_path / "q.csv").write_text("image,question,answer\n" + "gone.png,?,1\n" * 30 + "pictures/a.png,?,1\n")
+    with pytest.raises(SystemExit):
+        main(["data", str(tmp_path / "q.csv")])
+    assert capsys.readouterr().err.count("no image file") == 30
+    assert [question.id for question in load_questions(tmp_path / "q.csv", skip_bad_rows=True)] == ["30"]
+    assert "Leaving out 30 bad rows" in capsys.readouterr().err
