@@ -39,6 +39,7 @@ class Trace:
     entropy: list[float] = field(default_factory=list)
     # The fields above are the RTWI authors' format; ours follow.
     model: str | None = None
+    control: str | None = None
     thinking: bool = False
     options: list[str] = field(default_factory=list)
     category: str | None = None

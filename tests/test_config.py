@@ -60,6 +60,13 @@ def test_refusals(text, cause):
         parse(text)
 
 
+def test_several_gpus_in_one_process_are_refused(monkeypatch):
+    monkeypatch.setattr("transformers.TrainingArguments.n_gpu", 2)
+    for kind in (ColdStartConfig, RTWIConfig):
+        with pytest.raises(InputError, match="accelerate launch"):
+            kind()
+
+
 def test_an_unknown_flag_is_refused():
     with pytest.raises(InputError, match="--max_turn"):
         parse("seed: 1", "--max_turn", "2")

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from rtwi_train.rollout import engine
+from rtwi_train.rollout.cache import GROWTH, SharedCache
 from rtwi_train.rollout.loop import roll_out
 from rtwi_train.rollout.sampling import Sampling, draw
 from rtwi_train.training.packing import score
@@ -80,6 +81,13 @@ def test_free_sampling_matches_the_plain_model_in_any_batch(folder, batch_size):
     for episode in groups[0] + groups[1]:
         expected = tiny.plain_logps(plain, policy.family.processor, episode).detach()
         torch.testing.assert_close(torch.tensor(episode.trace.logprob), expected, rtol=1e-4, atol=0)
+
+
+def test_one_long_trace_costs_only_its_own_tokens():
+    cache, states = SharedCache([10] * 8, 8, torch.device("cpu")), torch.ones(1, 1, 4)
+    for _ in range(300):
+        cache.append([5], [1])(0, states, states, states, 1.0)
+    assert cache._stores[0].size(1) < 2 * (80 + 300) + 64 * GROWTH
 
 
 def test_placeholders_are_never_sampled_however_likely(folder):

@@ -1,6 +1,8 @@
 """`rtwi eval`, `rtwi ask` and live online voting, on a tiny trained model."""
 
 import json
+import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -162,6 +164,23 @@ def test_other_settings_are_not_mixed_in_but_controls_can_be_added(command, caps
     assert TRACES.read_bytes().startswith(before)
     zooms = {name: row["tool_rate"] > 0 for name, row in summary().items()}
     assert zooms == {"base": True, "base (no-tool)": False, "base (crop-withheld)": True}
+
+
+def test_changed_weights_or_images_are_not_mixed_in(command, learner, capsys):
+    shutil.copytree(learner, "copy")
+    command += ["--model", "copy/model", "--data", "copy/questions.jsonl", "--budget", "1"]
+    main(command)
+    tiny.noise(128, 128, 9).save("copy/q3.png")
+    assert "questions was" in refusal(command, capsys)
+    tiny.qwen()[0].save_pretrained("copy/model")
+    assert "weights was" in refusal(command, capsys)
+
+
+def test_unusable_adapters_are_named(command, folders, capsys):
+    tiny.scripted_trainer(folders["smol"], "other").save_model()
+    assert "does not fit this model" in refusal([*command, "--adapter", "other", "--no-base"], capsys)
+    os.truncate("other/adapter_model.safetensors", 999)
+    assert "is damaged" in refusal([*command, "--adapter", "other"], capsys)
 
 
 def test_every_checkpoint_is_evaluated_on_one_copy_of_the_base(command, learner, monkeypatch):

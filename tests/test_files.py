@@ -103,8 +103,9 @@ def saved(image, kind, **options):
         (saved(Image.fromarray(np.full((4, 4), 0x8000, np.uint16)), "PNG"), (128, 128, 128)),
         (saved(Image.new("L", (4, 4), 9), "WEBP", lossless=True), (9, 9, 9)),
         (saved(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "TIFF"), (255, 0, 0)),
+        (saved(Image.fromarray(np.full((4, 4), 0x8000, np.int32)), "TIFF"), (128, 128, 128)),
     ],
-    ids=["transparent", "16-bit", "grey", "CMYK"],
+    ids=["transparent", "16-bit", "grey", "CMYK", "16 bits in 32"],
 )
 def test_image_modes(file, colour):
     assert load_image(file).getpixel((0, 0)) == colour

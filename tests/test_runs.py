@@ -83,6 +83,20 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(folders, tmp_path, option
         sampling_trainer(folders["qwen"], tmp_path / "a", **options).train()
 
 
+def test_resuming_needs_a_whole_checkpoint_of_the_same_run(folders, tmp_path):
+    for name in "ab":
+        sampling_trainer(folders["qwen"], tmp_path / name, save_strategy="steps", save_steps=1).train()
+    (tmp_path / "a/checkpoint-7").mkdir()
+    for resume, options, cause in (
+        (tmp_path / "a/checkpoint-7", {}, "not a whole checkpoint"),
+        (tmp_path / "b/checkpoint-1", {}, "already holds a run"),
+        ("latest", {"max_turns": 2}, "checkpoint-1 was trained with max_turns 4"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            sampling_trainer(folders["qwen"], tmp_path / "a", **options).train(str(resume))
+    assert sampling_trainer(folders["qwen"], tmp_path / "a", max_steps=2).train("latest").global_step == 2
+
+
 def test_settings_name_the_tools_that_they_need(tmp_path):
     save_settings(tmp_path, Settings(max_turns=3), ["rotate"])
     assert load_settings(None, str(tmp_path), tool_names=["rotate"]) == Settings(max_turns=3)

@@ -48,6 +48,7 @@ FILES = {
     "list.json": json.dumps(ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "keyed.json": json.dumps({row["id"]: {k: v for k, v in row.items() if k != "id"} for row in ROWS}),
+    "choices.json": json.dumps(ROWS).replace('"options"', '"Choices"'),
     "plain.csv": table(ROWS),
     "python.csv": table(ROWS, spell=repr),
     "tabs.TSV": table(ROWS, "\t"),
@@ -71,6 +72,8 @@ def test_columns_can_be_mapped(tmp_path):
     rows = [{**row, "Prompt": row["question"], "question": "unused"} for row in ROWS]
     (tmp_path / "q.csv").write_text(table(rows), encoding="utf-8")
     assert read(tmp_path / "q.csv", "question=prompt") == EXPECTED
+    with pytest.raises(InputError, match="no row has the mapped column 'choises'"):
+        read(tmp_path / "q.csv", "options=choises")
     with pytest.raises(InputError, match="FIELD=COLUMN"):
         read(tmp_path / "q.csv", "prompt=question")
 
@@ -111,6 +114,7 @@ def test_large_embedded_cells_are_stored_once(tmp_path):
         ("q.csv", "image,question,answer,options\npictures/a.png,?,A,['x' 'y']", "options must be a list"),
         ("q.json", '{"a": 1}\n{"a": 2}', "line 2.*name it .jsonl"),
         ("q.json", '{"train": [{}], "test": [{}]}', "expected one list of rows"),
+        ("q.csv", "image,question,answer,option_a\npictures/a.png,?,A,x", "options seem to be in option_a"),
         ("q.parquet", "text", "cannot be loaded"),
         ("q.xlsx", "", "ends in one of"),
     ],

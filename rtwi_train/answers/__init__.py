@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 
 from rtwi_train.answers.extraction import extract_answer
-from rtwi_train.answers.spelling import clean, is_letters, is_number, normalise
+from rtwi_train.answers.spelling import as_quantity, clean, is_letters, leading_letter, normalise
 from rtwi_train.answers.symbolic import equivalent
 from rtwi_train.trace import Trace
 
 __all__ = ["extract_answer", "grade", "is_correct", "normalise", "same_answer"]
 
-_FORMULA = re.compile(r"[\d\\^=+]")
+_OPERATOR = re.compile(r"[\\^=*]|.\+")
+_DIGIT_GROUPS = re.compile(r"[\d ():-]*\d[ :-]+\d[\d ():-]*")  # a date, time, score or telephone number
 _HEDGE = re.compile(r"\bor\b|\\pm")
 
 
@@ -39,6 +40,8 @@ def same_answer(answer: str | None, truth: str, options: Sequence[str] = ()) -> 
         return sorted(given.upper()) == wanted.split(",")  # "AC" for "A, C"
     if is_letters(given):
         return False
+    if not options:
+        return leading_letter(answer) == wanted  # the options are in the question or the image
     choices = dict(zip(ascii_uppercase, options, strict=False))
     if wanted not in choices or not _same_formula(answer, choices.pop(wanted)):
         return False
@@ -47,13 +50,15 @@ def same_answer(answer: str | None, truth: str, options: Sequence[str] = ()) -> 
 
 def _same_formula(answer: str, truth: str) -> bool:
     given, wanted = clean(answer), clean(truth)
-    if is_number(given) and is_number(wanted):
-        return given == wanted
-    # math-verify reads words as products of letters, and picks one value out of "5 or 6".
-    if not (_FORMULA.search(given) and _FORMULA.search(wanted)) or (_HEDGE.search(given) and not _HEDGE.search(wanted)):
+    if (ours := as_quantity(given)) and (theirs := as_quantity(wanted)):
+        return ours[0] == theirs[0] and (ours[1] == theirs[1] or not ours[1] or not theirs[1])
+    # math-verify reads anything as algebra: B12 as 12B, and 3-1 as 2-0. So it only sees what is plainly a formula.
+    if not any(map(_OPERATOR.search, (given, wanted))) or any(map(_DIGIT_GROUPS.fullmatch, (given, wanted))):
+        return False
+    if _HEDGE.search(given) and not _HEDGE.search(wanted):
         return False
     if _words(given) and _words(wanted) and _words(given) != _words(wanted):
-        return False  # it also drops units, which would make "5 cm" equal "5 km"
+        return False  # it also drops units
     return equivalent(truth.strip(" $"), answer.strip(" $"))
 
 

@@ -7,7 +7,8 @@ MAX_LISTED_ANSWERS = 26
 
 _OPENING = re.compile(r"\\boxed\s*\{|<answer>")
 _MARKUP = re.compile(r"\\(?:text|quad|qquad)|[\s$*(){}\[\]\\]")
-_JOINER = re.compile(r"[,;]?(?:(or|/|and/or|ormaybe|orpossibly|orperhaps)|and|&)?", re.IGNORECASE)
+_JOINER = re.compile(r"[,;.]?(or(?:maybe|possibly|perhaps)?|/|and/or)|[,;]?(?:and|&)?", re.IGNORECASE)
+_UNBOXED_ALTERNATIVE = re.compile(r"[\s$,.]*[Oo]r (?:maybe |possibly |perhaps )?\(?([A-Z])\)?[\s.]*\Z")
 
 
 def extract_answer(response: str) -> str | None:
@@ -21,7 +22,8 @@ def extract_answer(response: str) -> str | None:
         if content is None:
             break
         if answer is None:
-            answer = content
+            other = _UNBOXED_ALTERNATIVE.match(response, end)
+            answer = f"{content} or {other[1]}" if other and other[1] != content else content
         elif not end <= start <= end + 40 or not (joiner := _JOINER.fullmatch(_MARKUP.sub("", response[end:start]))):
             break
         elif content != answer:

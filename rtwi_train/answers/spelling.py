@@ -10,12 +10,16 @@ from string import ascii_uppercase
 _STYLED = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|boxed)\s*\{([^{}]*)\}")
 _DECORATION = re.compile(r"\\(?:displaystyle|left|right)(?![a-z])|\\[,;:! ]|~|\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|°")
 _LETTER = re.compile(r"(?:(?:option|choice) )?\(?([a-z])\)?")
-_LETTER_AND_TEXT = re.compile(r"\(?([a-z])(?:[.:] |\) ?)(.+)")
-_ANOTHER_OPTION = re.compile(r"(?:^|[\s,;/])\(?[a-z][.):](?:\s|$)|\([a-z]\)|(?:^|\s)(?:or|and) [a-z]$")
+_LETTER_AND_TEXT = re.compile(r"\(?([a-z])(?:[.:)] ?| - )(.+)")
+_ALTERNATIVE = re.compile(r"\bor\b|(?<![\w\\^'])(?<!\d )[b-h](?![\w'])|\(a\)|\ba[.):]|(?:[,;/]|\band) ?a$")
 _LIST_SEPARATOR = re.compile(r", ?and |[,;&] ?| and | & | ")
 _DECIMAL = r"[+-]?(?:\d+\.?\d*|\.\d+)"
 _RATIO = re.compile(rf"(-?)({_DECIMAL})(?:/({_DECIMAL}))?")
 _FRACTION = re.compile(rf"(-?)\\frac\{{({_DECIMAL})\}}\{{({_DECIMAL})\}}")
+_UNIT = re.compile(
+    r"(?<=[\d}]) ?(?:\\?%|(?:square |cubic )?(?:[mcdk]?m|[mk]?g|ml|s|min|h|in|ft|inch|inches|feet|foot|yards?|miles?"
+    r"|(?:milli|centi|kilo)?(?:met(?:er|re)|lit(?:er|re)|gram)s?|(?:degree|second|minute|hour|unit)s?)(?:\^[23])?)$"
+)
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 
 
@@ -31,26 +35,40 @@ def normalise(answer: str, options: Sequence[str] = ()) -> str:
             return name
     if letters and (not choices or choices.keys() >= set(letters)):
         return ",".join(letters)
-    if both := _LETTER_AND_TEXT.fullmatch(text):
-        # Where the options are only in the question or the image, the text after the letter cannot be checked.
-        unchallenged = not choices and not _ANOTHER_OPTION.search(both[2])
-        if unchallenged or choices.get(both[1].upper()) == clean(both[2]):
-            return both[1].upper()
-    return text
+    # Without options, "J. Smith" is a name. "(J) Smith" is a choice either way.
+    letter = leading_letter(answer, options) if choices or text.startswith("(") else None
+    return letter or text
+
+
+def leading_letter(answer: str, options: Sequence[str] = ()) -> str | None:
+    """The B of `B. some text`, unless the text is another option or offers one."""
+    if not (both := _LETTER_AND_TEXT.fullmatch(clean(answer))):
+        return None
+    letter, text = both[1].upper(), clean(both[2])
+    choices = dict(zip(ascii_uppercase, map(clean, options), strict=False))
+    if choices.get(letter) == text:
+        return letter
+    doubtful = (choices and letter not in choices) or text in choices.values() or _ALTERNATIVE.search(text)
+    return None if doubtful else letter
 
 
 def is_letters(normalised: str) -> bool:
     return bool(re.fullmatch(r"[A-Z](?:,[A-Z])*", normalised))
 
 
-def is_number(normalised: str) -> bool:
-    return bool(re.fullmatch(r"-?\d+(?:/\d+)?", normalised))
+def as_quantity(text: str) -> tuple[str, str] | None:
+    """The number and the unit, if any, of a cleaned text that is no more than those."""
+    match = _UNIT.search(text)
+    number = _number(text[: match.start()].strip() if match else text)
+    return (number, match[0].strip() if match else "") if number else None
 
 
 @lru_cache(maxsize=4096)
 def clean(answer: str) -> str:
     text = unicodedata.normalize("NFC", answer).replace("\N{MINUS SIGN}", "-")
-    text = _DECORATION.sub(" ", _STYLED.sub(r"\1", re.sub(r"\\[dt]frac", r"\\frac", text)))
+    for _ in range(3):  # styles may be nested
+        text = _STYLED.sub(r"\1", text)
+    text = _DECORATION.sub(" ", re.sub(r"\\[dt]frac", r"\\frac", text))
     text = " ".join(text.casefold().split())
     text = text.rstrip(".").strip("$* ").rstrip(".") or text
     text = re.sub(r"\^\{(\w)\}", r"^\1", re.sub(r" ?([/{}=+^]) ?", r"\1", re.sub(r"(?<=\d) ?: ?(?=\d)", ":", text)))
@@ -63,7 +81,7 @@ def _letters(text: str) -> list[str]:
 
 
 def _number(text: str) -> str | None:
-    if len(text) > 100:
+    if len(text) > 100 or re.match(r"0\d", text):  # 007 is a code
         return None
     if _THOUSANDS.fullmatch(text):
         text = text.replace(",", "")

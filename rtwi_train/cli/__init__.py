@@ -34,6 +34,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (InputError, OSError) as error:
         parser.exit(2, f"rtwi {command}: error: {error}\n")
+    except RuntimeError as error:
+        if type(error).__name__ == "OutOfMemoryError":  # torch's, which must not be imported here
+            options = "rollout_batch_size or max_tokens_per_pass" if command == "train" else "the batch size"
+            error.add_note(f"Lower {options}, or the limits on pixels and tokens.")
+        raise
 
 
 def command_parser(name: str) -> argparse.ArgumentParser:

@@ -16,6 +16,7 @@ from rtwi_train.errors import InputError
 from rtwi_train.question import ImageSource, Question
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF")  # not those that Pillow hands to other programs
+FLOATING = "its pixels are floating-point numbers of unknown range; save it with 8 or 16 bits"
 IMAGE_ERRORS = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 
 
@@ -63,8 +64,10 @@ def load_image(source: ImageSource) -> Image.Image:
             image = ImageOps.exif_transpose(file)
     else:
         image = source() if callable(source) else ImageOps.exif_transpose(source)
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith("I"):  # 16 bits, also where they are held in 32
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode == "F":
+        raise ValueError(FLOATING)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -84,6 +87,8 @@ def image_size(source: ImageSource) -> tuple[int, int]:
     if not isinstance(source, str | Path | bytes):
         return load_image(source).size
     with _open(source) as file:
+        if file.mode == "F":
+            raise ValueError(FLOATING)
         # Asking a PNG for EXIF data that its header lacks would decode it.
         has_exif = file.format != "PNG" or "exif" in file.info
         sideways = has_exif and file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)

@@ -9,13 +9,14 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
+from itertools import takewhile
 from pathlib import Path
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from PIL import Image
 
-from rtwi_train.answers import normalise
+from rtwi_train.answers.spelling import is_letters, normalise
 from rtwi_train.data.images import IMAGE_ERRORS, Encoded, Spool, image_size
 from rtwi_train.data.tables import Row, Table
 from rtwi_train.errors import InputError
@@ -37,11 +38,13 @@ class Columns:
             if name not in FIELDS or not column:
                 raise InputError(f"cannot read the column mapping {pair!r}; write FIELD=COLUMN, of {', '.join(FIELDS)}")
             self._sources[name] = column
+        self.unseen = set(self._sources.values())
 
     def is_header(self, cells: list[str]) -> bool:
         return {self._sources.get(name, name) for name in REQUIRED} <= set(map(_key, cells))
 
     def rename(self, raw: Mapping[str, Any]) -> Row:
+        self.unseen.difference_update(map(_key, raw))
         row = {_key(name): value for name, value in raw.items() if not _blank(value)}
         if len(row) < sum(not _blank(value) for name, value in raw.items() if name) + ("" in row):
             raise ValueError("two of its columns have the same name but for letter case")
@@ -69,6 +72,8 @@ class Reading:
                     raise ValueError(f"the id {question.id!r} is used twice")
             except ValueError as error:
                 self.problems.append(f"{place}: {error}")
+        if columns and columns.unseen:
+            raise InputError(f"no row has the mapped column {min(columns.unseen)!r}")
         return self
 
     def _question(self, row: Row, default_id: str, folder: Path) -> Question:
@@ -169,14 +174,20 @@ def _python_list(text: str) -> Any:
 
 
 def _options(row: Row) -> list[str]:
-    """From `options`, or else from columns named A, B, C and so on."""
-    if "options" in row:
-        options = as_list("options", row["options"])
+    """From `options` or `choices`, or else from columns named A, B, C and so on."""
+    if given := [name for name in ("options", "choices") if name in row]:
+        options = as_list(given[0], row[given[0]])
     else:
-        letters = [letter for letter in ascii_lowercase if letter in row] if "a" in row or "b" in row else []
+        letters = list(takewhile(row.__contains__, ascii_lowercase))
+        if after_gap := row.keys() & set(ascii_lowercase[len(letters) + 1 : len(letters) + 2]):
+            raise ValueError(f"its option columns {', '.join([*letters, *after_gap]).upper()} have a gap")
         options = [row[letter] for letter in letters]
-        if "".join(letters) != ascii_lowercase[: len(letters)]:
-            raise ValueError(f"its option columns {', '.join(letters).upper()} have a gap")
+    unread = [name for name in row if re.search("option|choice", name)] if not options and not given else []
+    if unread and is_letters(normalise(str(row["answer"]))):
+        raise ValueError(
+            f"its options seem to be in {', '.join(unread)}. Map a list with --columns options=NAME, "
+            "or name the columns A, B, C"
+        )
     if len(options) > len(ascii_uppercase):
         raise ValueError(f"options must be a list of at most {len(ascii_uppercase)} texts")
     return [_text("an option", option) for option in options]

@@ -49,8 +49,9 @@ def _earlier_models(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
     pairs += [(earlier["models"].get(name, own), own) for name, own in manifest["models"].items()]
     changes = {key: (old.get(key), new[key]) for old, new in pairs for key in new if old.get(key) != new[key]}
     if changes:
+        hint = ". To add adapters beside an earlier base run, pass --no-base" * (pairs[0][0] == pairs[0][1])
         listed = "; ".join(f"{key} was {old!r:.60} and is now {new!r:.60}" for key, (old, new) in changes.items())
-        raise InputError(f"{folder} already holds a run with other settings, so choose another folder: {listed}")
+        raise InputError(f"{folder} already holds a run with other settings, so choose another folder: {listed}{hint}")
     return earlier["models"]
 
 

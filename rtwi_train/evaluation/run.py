@@ -1,6 +1,5 @@
 """Evaluating a model and its adapters on questions."""
 
-import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from tqdm import tqdm
 
 from rtwi_train.answers.judge import Judge
 from rtwi_train.data import Origin
+from rtwi_train.evaluation.fingerprints import questions_digest, weights_digest
 from rtwi_train.evaluation.folder import SUMMARY, TRACES, claim, recover
 from rtwi_train.evaluation.sampler import INSTRUCT_SAMPLING, Sampler, SamplerOptions
 from rtwi_train.evaluation.tally import Summary, Tally, model_groups, summarise_models
@@ -50,7 +50,8 @@ def evaluate(
     settings = {each.name: sampler.settings(each.adapter or next(iter(adapters), None)) for each in candidates}
     shared = {
         "model": _absolute(sampler.model_name),
-        "questions": _digest([[each.id, each.text, each.answer] for each in questions]),
+        "questions": questions_digest(questions),
+        "weights": weights_digest(sampler.model_name),
         "dtype": sampler.dtype,
         "seed": seed,
         "tools": [getattr(tool, "__name__", tool) for tool in options.tools],
@@ -105,18 +106,10 @@ def _judge_again(path: Path, judge: Judge) -> None:
 
 
 def _describe(candidate: Candidate) -> dict[str, Any]:
-    weights = Path(candidate.adapter or "", "adapter_model.safetensors")
-    digest = hashlib.sha256(weights.read_bytes()).hexdigest()[:16] if candidate.adapter and weights.exists() else None
-    return {
-        "adapter": candidate.adapter and _absolute(candidate.adapter),
-        "weights": digest,
-        "control": candidate.control,
-    }
+    adapter = candidate.adapter
+    weights = adapter and weights_digest(adapter)
+    return {"adapter": adapter and _absolute(adapter), "adapter_weights": weights, "control": candidate.control}
 
 
 def _absolute(name: str) -> str:
     return str(Path(name).resolve()) if Path(name).is_dir() else name
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

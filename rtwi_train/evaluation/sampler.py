@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from peft import PeftModel
 
 from rtwi_train.errors import InputError
 from rtwi_train.evaluation.live import LivePlan
-from rtwi_train.models.loading import base_model_of, has_fast_bfloat16, load_model, load_processor
+from rtwi_train.models.loading import base_model_of, has_fast_bfloat16, load_adapter, load_model, load_processor
 from rtwi_train.models.policy import Policy
 from rtwi_train.plugins import Function
 from rtwi_train.question import Question
@@ -63,7 +62,7 @@ class Sampler:
             self._policy = Policy(model.requires_grad_(False).eval(), load_processor(model))
         if adapter != self._adapter:
             model = self._policy.model.unload() if self._adapter else self._policy.model
-            self._policy.model = PeftModel.from_pretrained(model, adapter).eval() if adapter else model
+            self._policy.model = load_adapter(model, adapter).eval() if adapter else model
             self._adapter = adapter
         return self._policy
 

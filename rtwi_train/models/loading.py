@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from rtwi_train.errors import InputError
@@ -18,10 +19,25 @@ def has_fast_bfloat16() -> bool:
 
 
 def base_model_of(adapter: str) -> str:
+    """Also checks, before any long work, that a local adapter's weights are whole."""
     try:
-        return PeftConfig.from_pretrained(adapter).base_model_name_or_path
+        base = PeftConfig.from_pretrained(adapter).base_model_name_or_path
     except (OSError, ValueError):
-        raise InputError(f"{adapter} is not an adapter: no adapter_config.json was found there") from None
+        raise InputError(f"{adapter} is not an adapter: no readable adapter_config.json was found there") from None
+    for path in Path(adapter).glob("adapter_model.safetensors"):
+        try:
+            safe_open(path, "pt")
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged: {error}") from None
+    return base
+
+
+def load_adapter(model: Any, adapter: str, **options: Any) -> Any:
+    try:
+        return PeftModel.from_pretrained(model, adapter, **options)
+    except (ValueError, RuntimeError) as error:
+        reason = " ".join(str(error).split())[:200]
+        raise InputError(f"{adapter}, made for {base_model_of(adapter)}, does not fit this model: {reason}") from None
 
 
 def load_model(name: str, dtype: str, **options: Any) -> Any:

@@ -104,6 +104,7 @@ class Episode:
             category=question.category,
             cluster=question.cluster,
             gold_boxes=[list(box) for box in question.boxes],
+            control=environment.control,
             thinking=environment.family.thinking,
             vocab_size=environment.family.config.get_text_config().vocab_size,
         )

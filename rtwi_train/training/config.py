@@ -90,7 +90,12 @@ class RunOptions:
         if not torch.accelerator.is_available() and self.ddp_backend is None:
             self.use_cpu = True  # several CPU processes would otherwise each train alone
 
-    def _check_checkpointing(self: Any) -> None:
+    def _check_resolved(self: Any) -> None:
+        if self.n_gpu > 1:
+            raise InputError(
+                f"{self.n_gpu} GPUs are visible to one process. Use them all with `accelerate launch recipes/grpo.py` "
+                "(or recipes/sft.py), or choose one with CUDA_VISIBLE_DEVICES=0"
+            )
         if (self.activation_checkpointing_kwargs or {}).get("use_reentrant"):
             raise InputError("use_reentrant is not supported: it drops the gradients of LoRA in the vision tower")
 
@@ -125,7 +130,7 @@ class ColdStartConfig(RunOptions, TrainingArguments):
     def __post_init__(self) -> None:
         self._prepare()
         super().__post_init__()
-        self._check_checkpointing()
+        self._check_resolved()
 
 
 @dataclass
@@ -162,9 +167,10 @@ class RTWIConfig(RunOptions, GRPOConfig):
             raise InputError(f"temperature must be above 0, not {self.temperature}")
         if self.learning_rate is None:
             self.learning_rate = 1e-5 if self.use_peft else 1e-6
+        self.reward_weights: list[float] | None = self.reward_weights or None
         self._check_groups_stay_whole()
         super().__post_init__()
-        self._check_checkpointing()
+        self._check_resolved()
         self._check_choice("shaping", SHAPINGS)
         self._check_choice("loss_type", LOSS_UNITS)
         self._check_choice("scale_rewards", ("none", "group"))

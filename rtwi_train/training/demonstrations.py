@@ -34,7 +34,7 @@ def scripts_from_boxes(questions: list[Question], source: str) -> list[Script]:
 
 
 def scripts_from_traces(questions: list[Question], path: Path) -> list[Script]:
-    """The right traces of a file, less those with a failed call, which should not be taught."""
+    """The right traces of a file, less controls and those with a failed call, which should not be taught."""
     by_id, scripts = {question.id: question for question in questions}, []
     for trace in read_traces(path):
         question = by_id.get(str(trace.qid))
@@ -44,7 +44,7 @@ def scripts_from_traces(questions: list[Question], path: Path) -> list[Script]:
             raise InputError(f"{path}: question {trace.qid!r} has no turn texts to learn from")
         if trace.ground_truth != question.answer:
             trace.ground_truth, trace.verdict = question.answer, None
-        if is_correct(trace) and not any(turn.errors for turn in trace.turns):
+        if is_correct(trace) and not trace.control and not any(turn.errors for turn in trace.turns):
             ids = (trace.token_ids[first : last + 1] for first, last in trace.turn_boundaries)
             scripts.append(Script(question, [(turn.text, own) for turn, own in zip(trace.turns, ids, strict=True)]))
     if not scripts:

@@ -200,7 +200,7 @@ class RTWITrainer(Run, GRPOTrainer):
         metrics = monitor.summarise(rows)
         for name, value in metrics.items():
             self._metrics["train"][name].append(value)
-        self._batches_without_judge = self._batches_without_judge + 1 if metrics["judge/failure_rate"] == 1 else 0
+        self._batches_without_judge = self._batches_without_judge + 1 if metrics.get("judge/failure_rate") == 1 else 0
         if self._batches_without_judge >= MAX_BATCHES_WITHOUT_JUDGE:  # every rank sees the same rows
             raise InputError(
                 f"the judge at {args.judge_url} gave no verdict for {MAX_BATCHES_WITHOUT_JUDGE} batches. "

@@ -41,7 +41,7 @@ def summarise(rows: Sequence[Row]) -> Row:
 def _describe_trace(trace: Trace, k: int) -> Row:
     row = {
         "reward": math.nan if trace.reward is None else trace.reward,
-        "judge/failure_rate": trace.verdict == "failed" if trace.verdict else math.nan,
+        **({"judge/failure_rate": trace.verdict == "failed"} if trace.verdict else {}),
         **{f"rewards/{name}/mean": value for name, value in (trace.rewards or {}).items()},
         **{f"{name}/score": value for name, value in Scores.of(trace, k)._asdict().items()},
         "completions/mean_length": len(trace.entropy),

@@ -12,7 +12,7 @@ from trl import TrlParser
 
 from rtwi_train.errors import InputError
 from rtwi_train.training.config import RunOptions
-from rtwi_train.training.run import check_output_dir
+from rtwi_train.training.run import checkpoint_to_resume
 
 Config = TypeVar("Config", bound=RunOptions)
 
@@ -31,7 +31,7 @@ def parse_config(kind: type[Config], argv: Sequence[str] | None = None, prog: st
         (config,) = parser.parse_args_into_dataclasses(arguments, look_for_args_file=False)
     except ValueError as error:
         raise InputError(str(error)) from None
-    check_output_dir(config, config.resume_from_checkpoint)
+    checkpoint_to_resume(config, config.resume_from_checkpoint)
     return config
 
 

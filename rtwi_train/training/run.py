@@ -10,7 +10,7 @@ from transformers import set_seed
 
 from rtwi_train.data import DataSource, load_questions
 from rtwi_train.errors import InputError
-from rtwi_train.models.loading import base_model_of, load_model, load_processor
+from rtwi_train.models.loading import base_model_of, load_adapter, load_model, load_processor
 from rtwi_train.models.policy import Policy, family_of, vision_parameters
 from rtwi_train.plugins import Function
 from rtwi_train.question import Question
@@ -54,7 +54,7 @@ def _make_trainable(model: Any, args: Any, peft_config: Any) -> Any:
             raise InputError("the model's adapter is frozen; load it with is_trainable=True")
         return model
     if args.adapter:
-        return PeftModel.from_pretrained(model, args.adapter, is_trainable=True)
+        return load_adapter(model, args.adapter, is_trainable=True)
     if peft_config or args.use_peft:
         return get_peft_model(model, peft_config or _lora_config(model, args))
     for parameter in vision_parameters(model):
@@ -77,12 +77,24 @@ def _lora_config(model: Any, args: Any) -> LoraConfig:
     return LoraConfig(r=args.lora_r, lora_alpha=args.lora_alpha, target_modules=pattern)
 
 
-def check_output_dir(args: Any, resume: str | bool | None) -> None:
+def checkpoint_to_resume(args: Any, resume: str | bool | None) -> str | None:
+    """Also refuses to write over another run."""
     folder = Path(args.output_dir)
-    if not resume and any(next(folder.glob(pattern), None) for pattern in ("checkpoint-*", "*.safetensors")):
+    if resume in ("latest", "true", True):
+        # The trainer's state is written last, so a checkpoint without it was cut short.
+        whole = [path.parent for path in folder.glob("checkpoint-[0-9]*/trainer_state.json")]
+        if not whole:
+            raise InputError(f"{folder} has no whole checkpoint to resume from")
+        return str(max(whole, key=lambda path: (len(path.name), path.name)))
+    checkpoint = Path(str(resume)) if resume else None
+    if checkpoint and not (checkpoint / "trainer_state.json").exists():
+        raise InputError(f"{checkpoint} is not a whole checkpoint")
+    occupied = any(next(folder.glob(pattern), None) for pattern in ("checkpoint-*", "*.safetensors"))
+    if occupied and not (checkpoint and checkpoint.resolve().parent == folder.resolve()):
         raise InputError(
             f"{folder} already holds a run. Choose another output_dir, or continue with --resume_from_checkpoint latest"
         )
+    return str(checkpoint) if checkpoint else None
 
 
 class Run:
@@ -92,12 +104,13 @@ class Run:
     environment: Environment
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
-        resume = resume_from_checkpoint or self.args.resume_from_checkpoint
-        check_output_dir(self.args, resume)
-        if resume in ("latest", "true", True):
-            resume = True
-            if not any(Path(self.args.output_dir).glob("checkpoint-*")):
-                raise InputError(f"{self.args.output_dir} has no checkpoint to resume from")
+        resume = checkpoint_to_resume(self.args, resume_from_checkpoint or self.args.resume_from_checkpoint)
+        settings = self.environment.settings
+        saved = vars(load_settings(resume, tool_names=self.environment.toolbox.names, default=settings))
+        if changed := [f"{name} {value!r:.60}" for name, value in saved.items() if value != getattr(settings, name)]:
+            raise InputError(
+                f"{resume} was trained with {', '.join(changed)}; to change that, start from it as `adapter`"
+            )
         output = super().train(resume, **kwargs)  # type: ignore[misc]
         self.save_state()  # type: ignore[attr-defined]
         return output
