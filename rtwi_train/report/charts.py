@@ -7,7 +7,7 @@ from html import escape
 Series = Mapping[str, Sequence[tuple[float, float]]]
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 210, 46, 16, 10, 38
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 230, 50, 22, 10, 44
 MAX_POINTS = 400
 
 
@@ -28,7 +28,7 @@ def line_chart(title: str, x_label: str, series: Series) -> str:
     for tick in y_ticks:
         parts.append(f'<path class="grid" d="M{LEFT} {down(tick)}H{WIDTH - RIGHT}"/>')
         parts.append(f'<text x="{LEFT - 6}" y="{down(tick) + 4}" text-anchor="end">{tick:g}</text>')
-    parts += [f'<text x="{across(x)}" y="{HEIGHT - 22}" text-anchor="middle">{x:g}</text>' for x in x_ticks]
+    parts += [f'<text x="{across(x)}" y="{HEIGHT - 25}" text-anchor="middle">{x:g}</text>' for x in x_ticks]
     legend = []
     for index, (name, points) in enumerate(series.items()):
         colour, placed = COLOURS[index % len(COLOURS)], [(across(x), down(y)) for x, y in points]

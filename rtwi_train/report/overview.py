@@ -56,8 +56,8 @@ class ModelOverview:
             by_budget = {m: [(n, 100 * means["offline", m, n][0]) for n in self._budgets] for m in CURVES["offline"]}
             points = {m: [means["online", m, n] for n in self._budgets] for m in CURVES["online"]}
             by_tokens = {method: [(tokens, 100 * right) for right, tokens in own] for method, own in points.items()}
-            charts.append(line_chart("Accuracy (%) against budget, offline", "traces a question", by_budget))
-            charts.append(line_chart("Accuracy (%) against tokens, online", "tokens a question", by_tokens))
+            charts.append(line_chart("Accuracy against budget, offline", "traces a question", by_budget))
+            charts.append(line_chart("Accuracy against tokens, online", "tokens a question", by_tokens))
         tally = self.tallies[self.options.mode]
         scores = tally.scores(tally.qids)
         return charts + [_distribution(name, scores[:, at], scores[:, 3]) for at, name in enumerate(SCORES)]
@@ -72,7 +72,7 @@ def _distribution(name: str, scores: np.ndarray, correct: np.ndarray) -> str:
             shares = 100 * np.histogram(scores[chosen], edges)[0] / chosen.sum()
             series[f"{label} ({chosen.sum():,})"] = list(zip((edges[:-1] + edges[1:]) / 2, shares, strict=True))
     subject = name if name == "leap" else f"{name} reliability"
-    return line_chart(f"Right and wrong traces (%) by {subject}", subject, series)
+    return line_chart(f"Traces (%) by {subject}", subject, series)
 
 
 def results_section(models: dict[str, ModelOverview]) -> str:
