@@ -12,14 +12,14 @@ ENTROPY_TOKENS = 10  # a token's entropy is that of the ten likeliest candidates
 class Stage:
     """The entropies of one stage, arranged so that reliability at any k is one look-up."""
 
-    def __init__(self, entropy: list[float]) -> None:
+    def __init__(self, entropy: np.ndarray) -> None:
         self.length = len(entropy)
-        self._top_sums = np.sort(np.array(entropy, dtype=np.float64))[::-1].cumsum()
+        self._top_sums = np.sort(entropy)[::-1].cumsum()
 
     def reliability(self, k: int) -> float:
         """Minus the mean of the k largest entropies."""
         k = min(k, self.length)
-        return -float(self._top_sums[k - 1]) / k
+        return -self._top_sums.item(k - 1) / k
 
     @property
     def mean_entropy(self) -> float:
@@ -35,9 +35,9 @@ class Stages:
 
     @classmethod
     def of(cls, trace: Trace) -> "Stages":
-        *earlier, last = (trace.entropy[first : end + 1] for first, end in trace.turn_boundaries)
-        mining = [value for turn in earlier for value in turn]
-        return cls(Stage(mining) if mining else None, Stage(last))
+        entropy = np.fromiter(trace.entropy, np.float64, len(trace.entropy))
+        *earlier, last = (entropy[first : end + 1] for first, end in trace.turn_boundaries)
+        return cls(Stage(np.concatenate(earlier)) if earlier else None, Stage(last))
 
 
 def leap(mining: float, reasoning: float) -> float:

@@ -55,17 +55,22 @@ class TurnWatch:
 
     def __call__(self, entropies: Sequence[float]) -> int | None:
         """How many of these tokens it takes for the turn to become unreliable; None if it does not."""
-        largest = self._largest
-        for count, entropy in enumerate(entropies, 1):
+        largest, filled = self._largest, entropies[: self._k - len(self._largest)]
+        if len(largest) < self._k:
+            largest += filled
             if len(largest) < self._k:
-                heapq.heappush(largest, entropy)
-                self._total += entropy
-            elif entropy > largest[0]:
+                return None
+            self._total = sum(largest)
+            if self._total > self._limit:
+                return len(filled)
+            heapq.heapify(largest)
+        smallest = largest[0]
+        for count, entropy in enumerate(entropies[len(filled) :], len(filled) + 1):
+            if entropy > smallest:
                 self._total += entropy - heapq.heapreplace(largest, entropy)
-            else:
-                continue
-            if self._total > self._limit and len(largest) == self._k:
-                return count
+                if self._total > self._limit:
+                    return count
+                smallest = largest[0]
         return None
 
 
@@ -78,7 +83,11 @@ class RTWI(Election):
         return TurnWatch(self.calibration.k, self.calibration.mining_threshold)
 
     def abort_point(self, ballot: Ballot) -> int | None:
-        for first, last in ballot.trace.turn_boundaries:
+        turns, stages, calibration = ballot.trace.turn_boundaries, ballot.stages, self.calibration
+        for first, last in turns:
+            stage = stages.mining if stages.mining and first < turns[-1][0] else stages.reasoning
+            if stage.reliability(calibration.k) >= calibration.mining_threshold:
+                continue  # no part of a stage is less reliable than the whole
             if count := self.watch()(ballot.trace.entropy[first : last + 1]):
                 return first + count
         return None
