@@ -13,7 +13,7 @@ max_turns: 2
 max_turn_tokens: 48
 
 per_device_train_batch_size: 4
-max_steps: 480
+max_steps: 520
 lora_r: 64
 lora_alpha: 64
 learning_rate: 4.0e-4
@@ -23,5 +23,4 @@ warmup_steps: 10
 lr_scheduler_kwargs: {num_decay_steps: 80}
 activation_checkpointing: false
 logging_steps: 20
-save_steps: 20
-save_total_limit: 5
+save_steps: 100

@@ -7,7 +7,7 @@ from html import escape
 Series = Mapping[str, Sequence[tuple[float, float]]]
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 230, 50, 22, 10, 44
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 230, 62, 22, 10, 44
 MAX_POINTS = 400
 
 

@@ -1,0 +1,25 @@
+"""Files as each format version wrote them. Never edit those under stored/: add a folder for a new version."""
+
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+from rtwi_train.settings import load_settings
+from rtwi_train.trace import read_traces, write_traces
+
+VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
+
+
+@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+def test_nothing_is_lost_on_reading(folder):
+    write_traces(rewritten := io.StringIO(), read_traces(folder / "traces.jsonl"))
+    lines = zip((folder / "traces.jsonl").read_text().splitlines(), rewritten.getvalue().splitlines(), strict=True)
+    for old, new in lines:
+        assert all(json.loads(new)[name] == value for name, value in json.loads(old).items() if name != "version")
+
+    stored = json.loads((folder / "rtwi_settings.json").read_text())
+    del stored["version"]
+    settings = load_settings(str(folder), tool_names=stored.pop("tools"))
+    assert {name: getattr(settings, name) for name in stored} == stored
