@@ -119,6 +119,7 @@ def test_a_live_runs_file_replays_to_its_own_summary(command, capsys):
     assert "live online run" in refusal(["vote", str(TRACES), "--mode", "offline"], capsys)
 
 
+@pytest.mark.slow
 def test_a_run_cut_at_any_byte_continues_with_nothing_lost_or_doubled(command):
     command += ["--budget", "3", "--batch-size", "3"]
     main(command)

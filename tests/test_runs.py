@@ -119,6 +119,7 @@ def project(tmp_path, monkeypatch):
         Path(f"{name}.yaml").write_text(yaml.safe_dump({**shared, **options, "output_dir": name}))
 
 
+@pytest.mark.slow
 def test_from_cold_start_to_vote(project, folder, capsys):
     main(["sft", "sft.yaml", "--model_name_or_path", folder])
     main(["train", "grpo.yaml", "--max_turn_tokens", "4"])
