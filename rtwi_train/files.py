@@ -44,3 +44,9 @@ def replacing(path: Path) -> Iterator[TextIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def checkpoints_with(run: Path, name: str) -> list[Path]:
+    """A training run's checkpoints that hold a file of this name, in step order."""
+    found = (path.parent for path in run.glob(f"checkpoint-[0-9]*/{name}"))
+    return sorted(found, key=lambda path: (len(path.name), path.name))

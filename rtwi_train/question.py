@@ -1,6 +1,6 @@
 """A question about an image."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_uppercase
@@ -10,6 +10,10 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 ImageSource: TypeAlias = "str | Path | bytes | Image | Callable[[], Image]"
+
+
+def lettered(options: Iterable[str]) -> dict[str, str]:
+    return dict(zip(ascii_uppercase, options, strict=False))
 
 
 @dataclass(frozen=True)
@@ -33,5 +37,5 @@ class Question:
     @property
     def text(self) -> str:
         """What the model reads: the question, then one lettered line for each option."""
-        lettered = (f"{letter}. {option}" for letter, option in zip(ascii_uppercase, self.options, strict=False))
-        return "\n".join([self.question, *lettered])
+        lines = (f"{letter}. {option}" for letter, option in lettered(self.options).items())
+        return "\n".join([self.question, *lines])

@@ -12,7 +12,7 @@ from rtwi_train.data.images import question_image
 from rtwi_train.errors import InputError
 from rtwi_train.evaluation.measures import Group
 from rtwi_train.evaluation.sampler import PAPER_BUDGET, Sampler, SamplerOptions
-from rtwi_train.question import ImageSource, Question
+from rtwi_train.question import ImageSource, Question, lettered
 from rtwi_train.rollout.sampling import Sampling
 from rtwi_train.settings import Settings, overridden
 from rtwi_train.trace import Trace
@@ -57,7 +57,7 @@ class Reasoner:
         group = Group(traces)
         result = vote("rtwi", group.ballots, self._vote)
         candidate = result.winner.candidate if result.winner else None
-        option = dict(zip(ascii_uppercase, options, strict=False)).get(candidate or "")
+        option = lettered(options).get(candidate or "")
         backers = [each.trace for each in result.kept or group.ballots if candidate and each.candidate == candidate]
         visits = [box for trace in backers for turn in trace.turns for box in turn.boxes]
         boxes = [list(box) for box in sorted(dict.fromkeys(map(tuple, visits)), key=lambda box: -visits.count([*box]))]

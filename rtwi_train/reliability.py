@@ -1,5 +1,6 @@
 """RTWI's stage reliability and leap, shared by the reward and the voter."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +39,14 @@ class Stages:
         entropy = np.fromiter(trace.entropy, np.float64, len(trace.entropy))
         *earlier, last = (entropy[first : end + 1] for first, end in trace.turn_boundaries)
         return cls(Stage(np.concatenate(earlier)) if earlier else None, Stage(last))
+
+    def scores(self, k: int) -> tuple[float, float, float]:
+        """Mining reliability, reasoning reliability and leap. The first and last are NaN without a mining stage."""
+        reasoning = self.reasoning.reliability(k)
+        if self.mining is None:
+            return math.nan, reasoning, math.nan
+        mining = self.mining.reliability(k)
+        return mining, reasoning, leap(mining, reasoning)
 
 
 def leap(mining: float, reasoning: float) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 
 from rtwi_train.answers import is_correct
 from rtwi_train.errors import InputError
-from rtwi_train.reliability import ENTROPY_TOKENS, Stages, leap
+from rtwi_train.reliability import ENTROPY_TOKENS, Stages
 from rtwi_train.trace import Trace
 
 Term = Callable[[list[Trace]], Sequence[float]]
@@ -31,12 +31,8 @@ class Scores(NamedTuple):
     def of(cls, trace: Trace, k: int) -> "Scores":
         if not trace.finished:
             return cls()
-        stages = Stages.of(trace)
-        reasoning = stages.reasoning.reliability(k)
-        if stages.mining is None or not trace.zoomed:
-            return cls(reasoning=reasoning)
-        mining = stages.mining.reliability(k)
-        return cls(mining, reasoning, leap(mining, reasoning))
+        scores = cls(*Stages.of(trace).scores(k))
+        return scores if trace.zoomed else cls(reasoning=scores.reasoning)
 
 
 _LOWEST = Scores(mining=-MAX_ENTROPY, reasoning=-MAX_ENTROPY, leap=0.0)

@@ -13,6 +13,7 @@ Options = TypeVar("Options", bound=Any)
 
 FILE_NAME = "rtwi_settings.json"
 FORMAT_VERSION = 1
+DTYPES = ("float32", "bfloat16", "float16")
 CONTROLS = NO_TOOL, CROP_WITHHELD = "no-tool", "crop-withheld"
 
 SYSTEM_PROMPT = (

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from string import ascii_uppercase
 
 from rtwi_train.answers.extraction import extract_answer
 from rtwi_train.answers.spelling import as_quantity, clean, is_letters, leading_letter, normalise
 from rtwi_train.answers.symbolic import equivalent
+from rtwi_train.question import lettered
 from rtwi_train.trace import Trace
 
 __all__ = ["extract_answer", "grade", "is_correct", "normalise", "same_answer"]
@@ -42,7 +42,7 @@ def same_answer(answer: str | None, truth: str, options: Sequence[str] = ()) -> 
         return False
     if not options:
         return leading_letter(answer) == wanted  # the options are in the question or the image
-    choices = dict(zip(ascii_uppercase, options, strict=False))
+    choices = lettered(options)
     if wanted not in choices or not _same_formula(answer, choices.pop(wanted)):
         return False
     return not any(_same_formula(answer, other) for other in choices.values())  # as "5" would be for "5 m" and "5 cm"

@@ -5,7 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
-from string import ascii_uppercase
+
+from rtwi_train.question import lettered
 
 _STYLED = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|boxed)\s*\{([^{}]*)\}")
 _DECORATION = re.compile(r"\\(?:displaystyle|left|right)(?![a-z])|\\[,;:! ]|~|\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|°")
@@ -26,7 +27,7 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 def normalise(answer: str, options: Sequence[str] = ()) -> str:
     """An option's capital letter, several as `A,C`, a reduced fraction, or else lower-case text."""
     text = clean(answer)
-    choices = dict(zip(ascii_uppercase, map(clean, options), strict=False))
+    choices = lettered(map(clean, options))
     letters = _letters(text)
     if len(letters) == 1 and (not choices or letters[0] in choices):
         return letters[0]
@@ -45,7 +46,7 @@ def leading_letter(answer: str, options: Sequence[str] = ()) -> str | None:
     if not (both := _LETTER_AND_TEXT.fullmatch(clean(answer))):
         return None
     letter, text = both[1].upper(), clean(both[2])
-    choices = dict(zip(ascii_uppercase, map(clean, options), strict=False))
+    choices = lettered(map(clean, options))
     if choices.get(letter) == text:
         return letter
     doubtful = (choices and letter not in choices) or text in choices.values() or _ALTERNATIVE.search(text)

@@ -9,6 +9,7 @@ from rtwi_train.errors import InputError
 from rtwi_train.evaluation import table
 from rtwi_train.evaluation.export import export_mixed
 from rtwi_train.evaluation.folder import TRACES
+from rtwi_train.files import checkpoints_with
 from rtwi_train.report import write_report
 from rtwi_train.settings import CONTROLS, overridden
 from rtwi_train.voting import VoteOptions
@@ -46,10 +47,10 @@ def run(argv: list[str]) -> None:
 
 
 def _checkpoints(run: Path) -> list[str]:
-    found = [path.parent for path in run.glob("checkpoint-[0-9]*/adapter_config.json")]
+    found = checkpoints_with(run, "adapter_config.json")
     if not found:
         raise InputError(f"{run} has no checkpoints with adapters")
-    return [str(path) for path in sorted(found, key=lambda path: (len(path.name), path.name))]
+    return [str(path) for path in found]
 
 
 def _parser() -> argparse.ArgumentParser:

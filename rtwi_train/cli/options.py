@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import fields
 
-from rtwi_train.settings import Settings
+from rtwi_train.settings import DTYPES, Settings
 
 DATA_HELP = "a question file, a benchmark as NAME or NAME:FOLDER, hub:ID, or signs:name=value,..."
 
@@ -34,7 +34,7 @@ def add_vote_options(parser: argparse.ArgumentParser, mode: str, budget: str, sw
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a folder or Hub id; default: the adapter's base model")
     parser.add_argument("--tools", nargs="+", help="your own tools, as module:function")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on a GPU")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU")
     parser.add_argument("--batch-size", type=positive, help="traces sampled at a time (64)")
     parser.add_argument("--wave", type=positive, help="traces of one question that a live run samples ahead (8)")
     parser.add_argument("--seed", type=int, default=0)

@@ -14,6 +14,7 @@ from rtwi_train.data.rows import Reading, as_list
 from rtwi_train.data.tables import Row, Table, read_table
 from rtwi_train.errors import InputError
 from rtwi_train.files import read_json
+from rtwi_train.question import lettered
 
 Convert = Callable[[Row, Path], Row]  # a native row and its file, to a row of ours
 
@@ -166,7 +167,7 @@ def _without_markers(text: str) -> str:
 
 
 def _math_vision(row: Row, path: Path) -> Row:
-    options = zip(ascii_uppercase, row["options"] or [], strict=False)
+    options = lettered(row["options"] or []).items()
     return {
         "id": row["id"],
         "image": row.get("decoded_image") or (path.parent.parent / row["image"]).absolute(),

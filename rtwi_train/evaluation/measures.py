@@ -9,7 +9,6 @@ from statistics import fmean
 import numpy as np
 
 from rtwi_train.evaluation.cues import call_entropy_share, cue_measures
-from rtwi_train.reliability import leap
 from rtwi_train.statistics import known_mean, pass_at
 from rtwi_train.trace import Trace
 from rtwi_train.voting import Ballot, Vote, VoteOptions, live_options
@@ -31,11 +30,7 @@ class Group:
         return fit_k([ballot.stages for ballot in self.unbiased])
 
     def scores(self, ballot: Ballot) -> tuple[float, float, float]:
-        reasoning = ballot.stages.reasoning.reliability(self.k)
-        if ballot.stages.mining is None:
-            return math.nan, reasoning, math.nan
-        mining = ballot.stages.mining.reliability(self.k)
-        return mining, reasoning, leap(mining, reasoning)
+        return ballot.stages.scores(self.k)
 
     @cached_property
     def score_table(self) -> np.ndarray:

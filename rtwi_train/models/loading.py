@@ -11,8 +11,6 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from rtwi_train.errors import InputError
 from rtwi_train.models.policy import family_of
 
-DTYPES = ("float32", "bfloat16", "float16")
-
 
 def has_fast_bfloat16() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)

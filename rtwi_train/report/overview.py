@@ -113,14 +113,9 @@ def training_section(runs: Sequence[Path]) -> str:
 
 
 def _table(rows: table.Rows) -> str:
-    cells = (
-        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(_tags(rows), rows, strict=True)
-    )
+    tags = ["th"] + ["td"] * (len(rows) - 1)
+    cells = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, rows, strict=True))
     return '<div class="scroll"><table>' + "".join(f"<tr>{row}</tr>" for row in cells) + "</table></div>"
-
-
-def _tags(rows: table.Rows) -> list[str]:
-    return ["th"] + ["td"] * (len(rows) - 1)
 
 
 def _row_of(charts: list[str]) -> str:

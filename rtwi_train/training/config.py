@@ -11,9 +11,9 @@ from transformers import TrainingArguments
 from trl import GRPOConfig
 
 from rtwi_train.errors import InputError
-from rtwi_train.models.loading import DTYPES, has_fast_bfloat16
+from rtwi_train.models.loading import has_fast_bfloat16
 from rtwi_train.rewards import DEFAULT_WEIGHTS, SHAPINGS, Scores
-from rtwi_train.settings import Settings, overridden
+from rtwi_train.settings import DTYPES, Settings, overridden
 
 # What each of trl's losses averages over within one call. The last three divide by the whole batch's tokens.
 LOSS_UNITS = {

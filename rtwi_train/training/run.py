@@ -10,6 +10,7 @@ from transformers import set_seed
 
 from rtwi_train.data import DataSource, load_questions
 from rtwi_train.errors import InputError
+from rtwi_train.files import checkpoints_with
 from rtwi_train.models.loading import base_model_of, load_adapter, load_model, load_processor
 from rtwi_train.models.policy import Policy, family_of, vision_parameters
 from rtwi_train.plugins import Function
@@ -82,10 +83,10 @@ def checkpoint_to_resume(args: Any, resume: str | bool | None) -> str | None:
     folder = Path(args.output_dir)
     if resume in ("latest", "true", True):
         # The trainer's state is written last, so a checkpoint without it was cut short.
-        whole = [path.parent for path in folder.glob("checkpoint-[0-9]*/trainer_state.json")]
+        whole = checkpoints_with(folder, "trainer_state.json")
         if not whole:
             raise InputError(f"{folder} has no whole checkpoint to resume from")
-        return str(max(whole, key=lambda path: (len(path.name), path.name)))
+        return str(whole[-1])
     checkpoint = Path(str(resume)) if resume else None
     if checkpoint and not (checkpoint / "trainer_state.json").exists():
         raise InputError(f"{checkpoint} is not a whole checkpoint")
