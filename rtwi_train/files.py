@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from filelock import FileLock, Timeout
+
 from rtwi_train.errors import InputError
 
 
@@ -33,15 +35,23 @@ def read_json(path: Path, **options: Any) -> Any:
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """The error of a failed write, as on a full disk, names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     """Write a file that takes the place of `path` only once it is complete."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with draft.open("w", encoding="utf-8", errors="replace") as file:
+        with naming(path), draft.open("w", encoding="utf-8", errors="replace") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        publish(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -50,3 +60,34 @@ def checkpoints_with(run: Path, name: str) -> list[Path]:
     """A training run's checkpoints that hold a file of this name, in step order."""
     found = (path.parent for path in run.glob(f"checkpoint-[0-9]*/{name}"))
     return sorted(found, key=lambda path: (len(path.name), path.name))
+
+
+def absolute(name: str) -> str:
+    """A model's or adapter's name that holds in any working directory. A Hub id stays as it is."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
+@contextmanager
+def occupying(folder: Path, work: str) -> Iterator[None]:
+    """Keep other processes from doing the same work in the same folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"another {work} is writing to {folder}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Give a finished file or folder its name, once it is on the disk."""
+    for each in [*draft.rglob("*"), draft]:
+        descriptor = os.open(each, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    draft.replace(path)

@@ -98,7 +98,10 @@ class Reward:
 
 
 def _run_own_term(name: str, term: Term, group: list[Trace]) -> np.ndarray:
-    values = np.array(term(group), dtype=float)
+    try:
+        values = np.array(term(group), dtype=float)
+    except Exception as error:
+        raise RuntimeError(f"reward term {name} failed on question {group[0].qid!r}: {error!r}") from error
     if values.shape != (len(group),) or not np.isfinite(values).all():
         raise InputError(
             f"reward term {name} must return one finite number for each of the {len(group)} traces; "

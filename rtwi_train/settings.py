@@ -56,7 +56,7 @@ def save_settings(folder: Path, settings: Settings, tool_names: list[str]) -> No
 
 def load_settings(*sources: str | None, tool_names: list[str], default: Settings | None = None) -> Settings:
     """The settings of the first folder or Hub repository that has any, or else the defaults."""
-    path = next(filter(None, (_find(source) for source in sources if source)), None)
+    path = find_settings(*sources)
     if path is None:
         return default or Settings()
     stored = read_json(path)
@@ -69,6 +69,10 @@ def load_settings(*sources: str | None, tool_names: list[str], default: Settings
         return Settings(**stored)
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def find_settings(*sources: str | None) -> Path | None:
+    return next(filter(None, (_find(source) for source in sources if source)), None)
 
 
 def _find(source: str) -> Path | None:

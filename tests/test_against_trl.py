@@ -33,12 +33,14 @@ def stock_trainer(ours, folder, out, options):
     processor.image_processor.do_resize = False
     theirs = {name: value for name, value in options.items() if name != "use_peft"}
     args = GRPOConfig(str(out), **{"scale_rewards": "none", "max_completion_length": 600, **tiny.STEP, **theirs})
-    prompts = Dataset.from_dict({"prompt": [[{"role": "user", "content": str(n)}] for n in range(len(ours.questions))]})
+    prompts = Dataset.from_dict(
+        {"prompt": [[{"role": "user", "content": str(n)}] for n in range(len(ours.task.questions))]}
+    )
     trainer = StockTrainer(
         model, lambda **_: [row.trace.reward for row in trainer.rows], args, prompts, None, processor
     )
     tiny.wake_lora(trainer.model)
-    trainer.episodes = ours.sample_groups(ours.questions)
+    trainer.episodes = ours.sample_groups(ours.task.questions)
     for group in trainer.episodes:
         ours.reward.assign([episode.trace for episode in group])
     return trainer
@@ -61,8 +63,8 @@ def compare(folder, tmp_path, budgets=(100_000,), count=2, unanimous=(), **optio
     return trainers
 
 
-def test_default_step(folder, tmp_path):
-    [trainer] = compare(folder, tmp_path, activation_checkpointing=True)
+def test_default_step(any_folder, tmp_path):
+    [trainer] = compare(any_folder, tmp_path, activation_checkpointing=True)
     assert abs(losses(trainer)[0]) > 1e-3
 
 

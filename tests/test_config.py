@@ -6,8 +6,6 @@ import tiny
 from rtwi_train import ColdStartConfig, InputError, RTWIConfig, RTWITrainer
 from rtwi_train.training.parsing import parse_config
 
-ROOT = Path(__file__).parents[1]
-
 
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
@@ -46,10 +44,16 @@ def test_defaults():
         ("top_p: 0.9", "biases the gradient"),
         ("top_k: 20", "biases the gradient"),
         ("temperature: 0", "temperature must be above 0"),
-        ("use_vllm: true", "use_vllm is not supported"),
+        ("use_vllm: true\nvllm_mode: colocate", "vllm_mode is not supported"),
+        ("use_vllm: true\ntemperature: 0.7", "needs temperature 1"),
+        ("use_vllm: true\ntrain_vision: true", "would ignore LoRA on the vision tower"),
+        ("use_vllm: true\nuse_peft: false", "use_vllm needs use_peft"),
+        ("vllm_server_base_url: http://me:secret@localhost", "put its key in VLLM_API_KEY"),
+        ("max_refills: -1", "max_refills must be a whole number"),
+        ("trust_remote_code: true", "trust_remote_code is not supported"),
         ("entropy_coef: 0.1", "entropy_coef is not supported"),
         ("top_entropy_quantile: 0.2", "top_entropy_quantile is not supported"),
-        ("eval_strategy: steps", "eval_strategy is not supported"),
+        ("eval_strategy: steps", "needs eval_data"),
         ("activation_checkpointing_kwargs: {use_reentrant: true}", "use_reentrant is not supported"),
         ("per_device_train_batch_size: 12", r"12 = 1 x num_generations 8 \+ 4.*such as 16"),
         ("gradient_accumulation_steps: 2\nsteps_per_generation: 3", "3 x num_iterations 1 = 3"),
@@ -80,9 +84,3 @@ def test_weights_beyond_the_guarantee_warn():
 def test_bad_data_is_refused_before_the_model_is_looked_for():
     with pytest.raises(InputError, match="= 2 questions, and the data has 1"):
         RTWITrainer("/no/model", RTWIConfig(per_device_train_batch_size=16), tiny.questions(1))
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*/sft.yaml")) + sorted(ROOT.glob("configs/*/grpo.yaml")))
-def test_committed_configs_load(path):
-    config = parse_config(ColdStartConfig if path.stem == "sft" else RTWIConfig, ["--config", str(path)])
-    assert config.data and (config.model_name_or_path or config.adapter)

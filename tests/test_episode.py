@@ -1,5 +1,6 @@
 """Rendering, calls, crops and limits."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -12,9 +13,8 @@ from transformers import LlamaConfig
 
 from rtwi_train import InputError
 from rtwi_train.models.family import fit_grid
-from rtwi_train.models.loading import load_model
-from rtwi_train.rollout.loop import roll_out
-from rtwi_train.rollout.sampling import Sample, Sampling
+from rtwi_train.models.loading import load_family
+from rtwi_train.rollout.sampling import Sample
 from rtwi_train.rollout.tools import Toolbox
 from rtwi_train.rollout.zoom import View, box_for_call, image_zoom_in_tool
 
@@ -53,12 +53,35 @@ def test_a_trace_has_the_tokens_of_the_models_own_template_and_processor(folders
     assert written == "".join(family.write_reply(reply) + family.end_of_turn for reply in (first, "\\boxed{A}"))
 
 
+def test_qwen25_speaks_deepeyes_dialect(folders):
+    """The model sees 168 x 84 pixels of a 1680 x 840 image, so a box is a tenth of its size in the source."""
+    question = replace(tiny.questions(1)[0], image=tiny.noise(1680, 840))
+    options = {"describe_tools": True, "max_pixels": 168 * 84, "max_completion_length": 999}
+    episode, family = begin(folders["qwen25"], question=question, **options)
+    first = "<think>Look.</think>" + tiny.call(family, bbox_2d=[84, 10, 999, 42], label="it")
+    for reply in (first, "<think>So.</think> <answer>B</answer>"):
+        tiny.say(episode, family, reply)
+    assert (episode.trace.turns[0].boxes, episode.trace.answer) == ([[840, 100, 1680, 420]], "B")
+    assert box_for_call([840, 100, 1680, 420], (1680, 840), (168, 84)) == [84, 10, 168, 42]
+
+    pictures = episode.prompt.pictures + episode.suffix.pictures
+    ids = episode.prompt.ids + episode.suffix.ids
+    written = re.sub(r"(<\|image_pad\|>)+", "<|image_pad|>", family.tokens.decode(ids))
+    assert family.processor(text=[written], images=[each.image for each in pictures])["input_ids"][0] == ids
+    assert "in pixels" in written.partition("<tools>")[2].partition("</tools>")[0]
+    assert "<|im_start|>user\n<tool_response><|vision_start|><|image_pad|><|vision_end|>" in written
+
+
 def test_small_smolvlm_pictures_have_as_many_features_as_placeholders(folders):
     policy, _ = tiny.load(folders["smol"])
     limits = [(32 * 32, 1), (64 * 64, 4), (128 * 128, 20), (32 * 32, 1)]
     pictures = [policy.family.picture(tiny.noise(200, 200, n), 1, most) for n, (most, _) in enumerate(limits)]
-    together = policy.family.encode(policy.model.model, pictures)
-    for picture, (features,), (_, count) in zip(pictures, together, limits, strict=True):
+    batches = policy.family.batches(pictures)
+    assert [len(batch) for batch in batches] == [2, 2]
+    encoded = [each for batch in batches for each in policy.family.encode(policy.model.model, batch)]
+    together = dict(zip(batches[0] + batches[1], encoded, strict=True))
+    for picture, (_, count) in zip(pictures, limits, strict=True):
+        (features,) = together[picture]
         assert len(features) == picture.placeholder.count("<image>") == count
         torch.testing.assert_close(features, policy.family.encode(policy.model.model, [picture])[0][0])
 
@@ -197,7 +220,7 @@ def test_no_token_limit_cuts_an_image(folder):
 def test_the_models_context_is_a_limit_too(folder):
     policy, environment = tiny.load(folder)
     policy.family.context_length = len(tiny.begin(environment, tiny.questions(1), 1)[0][0].prompt) + 3
-    [group] = roll_out(policy, environment, tiny.questions(1), 4, Sampling(), 64)
+    [group] = tiny.sample(policy, environment, tiny.questions(1), 4)
     assert max(len(episode.suffix) for episode in group) == 3
     with pytest.raises(InputError, match="'q0': its prompt has"):
         tiny.begin(environment, [replace(tiny.questions(1)[0], question="x y " * 20)], 1)
@@ -278,4 +301,4 @@ def test_a_thin_crop_runs(folder):
 def test_an_unknown_family_lists_the_known_ones(tmp_path):
     LlamaConfig().save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"'llama' are not supported.*Qwen3-VL.*SmolVLM"):
-        load_model(str(tmp_path), "float32")
+        load_family(str(tmp_path))

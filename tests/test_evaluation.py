@@ -23,9 +23,8 @@ from rtwi_train.data import load_questions
 from rtwi_train.data.images import question_image
 from rtwi_train.evaluation.live import LivePlan
 from rtwi_train.evaluation.sampler import Sampler, SamplerOptions
-from rtwi_train.models.loading import load_model
-from rtwi_train.rollout import engine
-from rtwi_train.rollout.loop import _sample_wave as sample_wave
+from rtwi_train.models.loading import load_family, load_model
+from rtwi_train.rollout import local
 from rtwi_train.trace import read_groups, read_traces, write_traces
 from rtwi_train.voting import Ballot, VoteOptions, vote
 
@@ -59,29 +58,16 @@ def test_a_live_run_decides_as_a_replay_of_whole_traces_does(learner, monkeypatc
         group[0].qid: group for group in sampler.sample(questions, None, settings, replace(online, mode="offline"))
     }
 
-    rows, queue, advance = {}, [], engine.TransformersEngine._advance
+    queue = []
 
-    def force(self, inputs):
-        queue.append([next(rows[row]) for row in inputs])
-        return advance(self, inputs)
+    def recorded(self, logits, rows):
+        places = [(row.episode.trace, len(row.episode.sampled) + len(row.sample.ids)) for row in rows]
+        places = [(whole[trace.qid][trace.idx], at) for trace, at in places]
+        queue.append([[trace.entropy[at]] * 5 for trace, at in places])
+        return torch.tensor([trace.token_ids[at] for trace, at in places])
 
-    def recorded(*_):
-        tokens, entropies = zip(*queue[-1], strict=True)
-        return torch.tensor(tokens), torch.tensor(entropies, dtype=torch.float64)[:, None].expand(-1, 4)
-
-    def noted(policy, sampling, jobs, size):
-        counts = [min(job.plan.wanted(), size) for job in jobs]
-        for index, (job, count) in enumerate(zip(jobs, counts, strict=True)):
-            traces = whole[job.posed.question.id][len(job.plan.episodes) :][:count]
-            rows.update(
-                (row, zip(trace.token_ids, trace.entropy, strict=True))
-                for row, trace in enumerate(traces, index * max(counts))
-            )
-        sample_wave(policy, sampling, jobs, size)
-
-    monkeypatch.setattr("rtwi_train.rollout.loop._sample_wave", noted)
-    monkeypatch.setattr(engine.TransformersEngine, "_advance", force)
-    monkeypatch.setattr(engine, "draw", recorded)
+    monkeypatch.setattr(local.LocalEngine, "draw", recorded)
+    monkeypatch.setattr(local, "measure", lambda *_: torch.tensor(queue[-1], dtype=torch.float64))
     live = list(sampler.sample(questions, None, settings, online))
 
     for group in live:
@@ -90,7 +76,7 @@ def test_a_live_run_decides_as_a_replay_of_whole_traces_does(learner, monkeypatc
         assert ours.tokens == sum(len(trace.entropy) for trace in group)  # nothing was sampled after an abort
     traces = [trace for group in live for trace in group]
     assert any(
-        trace.stop_reason == "aborted" and trace.token_ids[-1] not in sampler.use(None).family.stop_ids
+        trace.stop_reason == "aborted" and trace.token_ids[-1] not in load_family(sampler.model_name).stop_ids
         for trace in traces
     )
     assert len(live) == 4 and len(traces) < 4 * 16
@@ -197,8 +183,8 @@ def test_every_checkpoint_is_evaluated_on_one_copy_of_the_base(command, learner,
 
 @pytest.mark.parametrize(("name", "expected"), [("qwen", (1.0, 0, 1.0)), ("thinking", (0.6, 20, 0.95))])
 def test_sampling_follows_the_paper_for_each_model_type(folders, monkeypatch, name, expected):
-    used, draw = set(), engine.draw
-    monkeypatch.setattr(engine, "draw", lambda logits, sampling, ban: used.add(sampling) or draw(logits, sampling, ban))
+    used, draw = set(), local.draw
+    monkeypatch.setattr(local, "draw", lambda logits, sampling, ban: used.add(sampling) or draw(logits, sampling, ban))
     Reasoner(folders[name], budget=1, max_turn_tokens=2).ask(tiny.noise(64, 64), "What?")
     assert [tuple(vars(each).values()) for each in used] == [expected]
 
@@ -207,8 +193,13 @@ def test_mixed_questions_are_exported_as_a_training_file(command):
     command[command.index("--data") + 1] = source = "signs:count=30,size=640"
     main([*command, "--budget", "2"])
     traces = [
-        replace(trace, pred_answer="AB"[trace.idx * (n % 3 == 0)], ground_truth="A", stop_reason="answer")
-        for n, trace in enumerate(read_traces(TRACES))
+        replace(
+            trace,
+            pred_answer="AB"[trace.idx * (int(trace.qid.split("-")[-1]) % 3 == 1)],
+            ground_truth="A",
+            stop_reason="answer",
+        )
+        for trace in read_traces(TRACES)
     ]
     with TRACES.open("w") as file:
         write_traces(file, traces)

@@ -2,35 +2,20 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import tiny
-import torch
-import yaml
 from peft import PeftModel
-from safetensors.torch import load_file
+from tiny import sampling_trainer
 from transformers import AutoModelForImageTextToText, GenerationConfig
 
-from rtwi_train import InputError, RTWIConfig, RTWITrainer
+from rtwi_train import InputError
 from rtwi_train.cli import main
 from rtwi_train.settings import Settings, load_settings, save_settings
 from rtwi_train.trace import read_traces
-
-ROOT = Path(__file__).parents[1]
-
-
-def variety(group):
-    """Gives a random model something to learn."""
-    return [sum(trace.token_ids) % 5 for trace in group]
-
-
-def sampling_trainer(folder, out, **options):
-    args = RTWIConfig(output_dir=str(out), **{**tiny.SETTINGS, **tiny.STEP, "max_turn_tokens": 5, **options})
-    return RTWITrainer(folder, args, tiny.questions(6), reward_terms=[variety])
 
 
 def test_logs_and_saved_groups(folders, tmp_path):
@@ -39,7 +24,7 @@ def test_logs_and_saved_groups(folders, tmp_path):
     log = trainer.state.log_history[0]
     assert (log["rewards/correctness/mean"], log["rewards/tool/mean"]) == (6 / 8, 3 / 8)
     assert (log["tools/rate"], log["tools/errors"], log["unanimous_groups"]) == (0.5, 0.25, 0.5)
-    traces = [episode.trace for group in trainer.sample_groups(trainer.questions) for episode in group]
+    traces = [episode.trace for group in trainer.sample_groups(trainer.task.questions) for episode in group]
     last_turns = [trace.entropy[trace.turn_boundaries[-1][0] :] for trace in traces]
     assert log["reasoning/length"] == pytest.approx(sum(map(len, last_turns)) / 8)
     assert log["reasoning/entropy"] == pytest.approx(sum(sum(turn) / len(turn) for turn in last_turns) / 8)
@@ -104,21 +89,6 @@ def test_settings_name_the_tools_that_they_need(tmp_path):
         load_settings(str(tmp_path), tool_names=[])
 
 
-@pytest.fixture
-def project(tmp_path, monkeypatch):
-    """A user's folder: questions, a reward term, and a config for each stage."""
-    monkeypatch.chdir(tmp_path)
-    tiny.write_questions(Path("questions.jsonl"), tiny.questions(4))
-    Path("my_terms.py").write_text("def odd(group):\n    return [trace.idx % 2 for trace in group]\n")
-    shared = {"data": "questions.jsonl", "max_steps": 2, "learning_rate": 0.01, "use_cpu": True, "logging_steps": 1}
-    stages = {
-        "sft": {**tiny.SETTINGS, "max_turn_tokens": 6, "per_device_train_batch_size": 2},
-        "grpo": {"adapter": "sft", "reward_terms": ["my_terms:odd"], "reward_weights": [0.5], "beta": 0.1},
-    }
-    for name, options in stages.items():
-        Path(f"{name}.yaml").write_text(yaml.safe_dump({**shared, **options, "output_dir": name}))
-
-
 @pytest.mark.slow
 def test_from_cold_start_to_vote(project, folder, capsys):
     main(["sft", "sft.yaml", "--model_name_or_path", folder])
@@ -160,36 +130,6 @@ def test_from_cold_start_to_vote(project, folder, capsys):
         assert "already" in capsys.readouterr().err
 
 
-def launch(script, *arguments, processes):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", str(processes)]
-    if processes > 1:
-        command += ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", str(port)]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(
-        [*command, script, *arguments], env=environment, timeout=300, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-
-
-@pytest.mark.slow
-def test_the_recipes_run_under_accelerate(project, folders):
-    launch(ROOT / "recipes/sft.py", "--config", "sft.yaml", "--model_name_or_path", folders["qwen"], processes=1)
-    launch(ROOT / "recipes/grpo.py", "--config", "grpo.yaml", processes=2)
-    before, after = (load_file(f"{stage}/adapter_model.safetensors") for stage in ("sft", "grpo"))
-    assert before.keys() == after.keys()
-    assert not any(torch.equal(before[name], after[name]) for name in before)
-
-
-@pytest.mark.slow
-def test_two_ranks_with_unequal_passes_give_the_update_of_one(folders, tmp_path):
-    launch(ROOT / "tests/two_ranks.py", folders["qwen"], tmp_path, processes=2)
-    alone = tiny.scripted_trainer(folders["qwen"], tmp_path, 4, ["q1"], per_device_train_batch_size=16, max_steps=2)
-    tiny.assert_close(load_file(tmp_path / "update.pt"), tiny.update_of(alone))
-
-
 @pytest.mark.slow
 def test_the_demo_learns_to_use_its_crops(tmp_path):
     offline = {**os.environ, "HF_HUB_OFFLINE": "1"}
@@ -198,3 +138,54 @@ def test_the_demo_learns_to_use_its_crops(tmp_path):
     accuracy = {name: row["pass@1"] for name, row in json.loads((tmp_path / "demo/summary.json").read_text()).items()}
     assert accuracy["after"] >= max(0.8, accuracy["before"] + 0.2)
     assert accuracy["crops withheld"] < 0.15
+
+
+def test_over_turn_traces_count_in_the_baseline_but_not_in_the_loss(folders, tmp_path):
+    """With two turns allowed, the third script is cut off at its second call."""
+    trainer, plain = (
+        tiny.scripted_trainer(folders["qwen"], tmp_path, max_turns=2, mask_over_turn=True, shaping="none") for _ in "ab"
+    )
+    episodes = [episode for group in plain.sample_groups(tiny.questions(2)) for episode in group]
+    assert [episode.trace.stop_reason for episode in episodes[:4]] == ["answer", "answer", "turn_limit", "no_answer"]
+    kept = [
+        (each, advantage) for each, advantage in zip(episodes, [0.75, -0.25, None, -0.25] * 2, strict=True) if advantage
+    ]
+    gain = sum(
+        advantage * tiny.plain_logps(plain.model, plain.processing_class, each).sum() for each, advantage in kept
+    )
+    (0.1 * gain / sum(len(each.sampled) for each, _ in kept)).backward()
+    expected = {name: value.grad for name, value in plain.model.named_parameters() if value.requires_grad}
+    tiny.assert_close(tiny.update_of(trainer), expected)
+
+
+def test_dynamic_sampling_refills_unanimous_groups_up_to_its_bound(folders, tmp_path):
+    def run(unanimous, max_refills):
+        trainer, asked = tiny.scripted_trainer(folders["qwen"], tmp_path, 6, unanimous, max_refills=max_refills), []
+        sample = trainer.sample_groups
+        trainer.sample_groups = lambda questions: asked.extend(each.id for each in questions) or sample(questions)
+        return tiny.update_of(trainer), trainer.state.log_history[0], asked
+
+    update, log, asked = run(["q1", "q2", "q3", "q4"], 9)
+    assert asked[-1] == "q5" and len(asked) == len(set(asked))
+    assert (log["unanimous_groups"], log["refilled_groups"]) == (0.5, 0.5)  # of the first draw
+    direct = tiny.scripted_trainer(folders["qwen"], tmp_path)
+    direct.task.questions = tiny.questions(6)[::5]
+    tiny.assert_close(update, tiny.update_of(direct))
+    _, log, asked = run([f"q{n}" for n in range(1, 6)], 2)
+    assert (len(asked), log["refilled_groups"]) == (2 + 2, 0)
+
+
+@pytest.mark.slow
+def test_evaluation_during_training_votes_and_changes_nothing(learner, tmp_path, capsys):
+    options = {"max_steps": 3, "max_turn_tokens": 24, "max_pixels": 64 * 64, "temperature": 0.8}
+    held_out = {"eval_data": str(learner / "questions.jsonl"), "eval_steps": 2, "eval_on_start": True}
+    watched, alone = (sampling_trainer(str(learner / "model"), tmp_path, **options, **more) for more in (held_out, {}))
+    tiny.assert_close(tiny.update_of(watched), tiny.update_of(alone), 0)
+    assert all(entry["sampler_gap/max"] < 1e-4 for entry in alone.state.log_history[:3])
+    logs = {entry["step"]: entry for entry in watched.state.log_history if "eval_rtwi" in entry}
+    assert {0, 2} <= logs.keys()
+    capsys.readouterr()
+    main(["vote", str(tmp_path / "eval/step-000002.jsonl"), "--json"])
+    [summary] = json.loads(capsys.readouterr().out).values()
+    assert [logs[2][f"eval_{name}"] for name in ("pass@1", "rtwi")] == [summary["pass@1"], summary["rtwi"]]
+    assert summary["traces"] == 4 * 8 and 0 < summary["pass@1"] < 1

@@ -8,26 +8,33 @@ import numpy as np
 import torch
 from PIL import Image
 from transformers import (
-    AutoProcessor,
     Idefics3Config,
     Idefics3ForConditionalGeneration,
     Idefics3ImageProcessor,
     Idefics3Processor,
     PreTrainedTokenizerFast,
+    Qwen2_5_VLConfig,
+    Qwen2_5_VLForConditionalGeneration,
+    Qwen2_5_VLProcessor,
+    Qwen2VLImageProcessor,
+    Qwen2VLVideoProcessor,
 )
 
 from rtwi_train import ColdStartConfig, ColdStartTrainer, Question, RTWIConfig, RTWITrainer
-from rtwi_train.models.loading import load_model
+from rtwi_train.models.loading import load_family, load_model
 from rtwi_train.models.policy import Policy
 from rtwi_train.models.qwen3_vl import Qwen3VL
 from rtwi_train.models.smolvlm import SmolVLM
 from rtwi_train.models.tiny import tiny_qwen3_vl, train_bpe
 from rtwi_train.rollout.episode import Environment
-from rtwi_train.rollout.sampling import Sample
+from rtwi_train.rollout.local import LocalEngine
+from rtwi_train.rollout.loop import roll_out
+from rtwi_train.rollout.sampling import Sample, Sampling
 from rtwi_train.rollout.tools import Toolbox
 from rtwi_train.settings import Settings
 
 TEXTS = [family.write_zooms([[0, 0, 500, 500]]) for family in (Qwen3VL, SmolVLM)] + ["What is it? \\boxed{A}"]
+QWEN_TEXTS = [text.replace("<tool_call>", "").replace("</tool_call>", "") for text in TEXTS]
 SETTINGS = {
     "system_prompt": "Look.",
     "describe_tools": False,
@@ -42,7 +49,7 @@ SETTINGS = {
 
 def qwen():
     torch.manual_seed(0)
-    return tiny_qwen3_vl([text.replace("<tool_call>", "").replace("</tool_call>", "") for text in TEXTS])
+    return tiny_qwen3_vl(QWEN_TEXTS)
 
 
 def thinking():
@@ -51,6 +58,30 @@ def thinking():
     assert processor.chat_template.count(opening) == 1
     processor.chat_template = processor.chat_template.replace(opening, "{{- '<|im_start|>assistant\\n<think>\\n' }}")
     return model, processor
+
+
+def qwen25():
+    like, _ = qwen()
+    bpe = train_bpe(QWEN_TEXTS, ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *Qwen3VL.placeholders])
+    bpe.add_tokens(["<tool_call>", "</tool_call>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|im_end|>", pad_token="<|endoftext|>")
+    template = (files("trl") / "chat_templates" / "qwen2_5_vl.jinja").read_text()
+    parts = Qwen2VLImageProcessor(), tokenizer, Qwen2VLVideoProcessor()
+    shape = {"hidden_size": 128, "intermediate_size": 64, "initializer_range": 0.1}
+    text = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": None}
+    text |= {
+        "vocab_size": len(tokenizer),
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+    rope = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": [4, 6, 6]}
+    vision = {"depth": 2, "num_heads": 2, "out_hidden_size": 128, "window_size": 56, "fullatt_block_indexes": [1]}
+    config = Qwen2_5_VLConfig(
+        text_config={**shape, **text, "rope_parameters": rope},
+        vision_config={**shape, **vision, "hidden_size": 32},
+        **{name: value for name, value in vars(like.config).items() if name.endswith("_token_id")},
+    )
+    return Qwen2_5_VLForConditionalGeneration(config), Qwen2_5_VLProcessor(*parts, chat_template=template)
 
 
 def smol():
@@ -74,7 +105,7 @@ def smol():
     return Idefics3ForConditionalGeneration(config), processor
 
 
-BUILDERS = {"qwen": qwen, "thinking": thinking, "smol": smol}
+BUILDERS = {"qwen": qwen, "thinking": thinking, "qwen25": qwen25, "smol": smol}
 
 
 def noise(width, height, seed=0):
@@ -90,8 +121,10 @@ def questions(count=2):
 
 
 def load(folder, tools=(), **settings):
-    policy = Policy(load_model(folder, "float32").requires_grad_(False), AutoProcessor.from_pretrained(folder))
-    return policy, Environment(policy.family, Settings(**{**SETTINGS, **settings}), Toolbox(tools))
+    policy = Policy(load_model(folder, "float32").requires_grad_(False), load_family(folder))
+    return policy, Environment(
+        policy.family, Settings(**{**SETTINGS, **settings}), Toolbox(tools, policy.family.boxes_in_pixels)
+    )
 
 
 def call(family, name="image_zoom_in_tool", **arguments):
@@ -112,12 +145,15 @@ def say(episode, family, text):
 
 def scripts(family):
     """Uneven on purpose: no zoom; one crop; two calls, then a crop of a crop; a bad call."""
+    half, strip, inner = [0, 0, 500, 500], [100, 0, 1000, 300], {"bbox_2d": [0, 0, 300, 900], "img_idx": 1}
+    if family.boxes_in_pixels:
+        half, strip, inner = [0, 0, 50, 50], [10, 0, 200, 20], {"bbox_2d": [0, 0, 20, 90]}
     return [
         ["\\boxed{A}"],
-        [call(family, bbox_2d=[0, 0, 500, 500]), "It is \\boxed{B}"],
+        [call(family, bbox_2d=half), "It is \\boxed{B}"],
         [
-            call(family, bbox_2d=[100, 0, 1000, 300]) + "\n" + call(family, bbox_2d=[0, 0, 500, 500]),
-            call(family, bbox_2d=[0, 0, 300, 900], img_idx=1),
+            call(family, bbox_2d=strip) + "\n" + call(family, bbox_2d=half),
+            call(family, **inner),
             "Surely it is \\boxed{A}",
         ],
         [call(family, bbox_2d=[9, 9, 1, 1]), "No idea"],
@@ -133,17 +169,35 @@ def scripted_groups(environment, asked, unanimous=()):
     for question, group in zip(asked, groups, strict=True):
         for episode, script in zip(group, scripts(environment.family), strict=True):
             for text in [*script[:-1], "\\boxed{A}"] if question.id in unanimous else script:
-                say(episode, environment.family, text)
+                if not episode.trace.stop_reason:
+                    say(episode, environment.family, text)
     return groups
+
+
+class ForcedEngine(LocalEngine):
+    """The real engine, made to draw the scripted tokens, which it measures as it would any."""
+
+    def draw(self, logits, rows):
+        family = self._policy.family
+        texts = [scripts(family)[row.episode.trace.idx % 4][len(row.episode.trace.turns)] for row in rows]
+        return torch.tensor(
+            [turn_ids(family, text)[len(row.sample.ids)] for row, text in zip(rows, texts, strict=True)]
+        )
+
+
+def sample(policy, environment, asked, size, sampling=None, batch_size=64, engine=LocalEngine):
+    groups = roll_out(engine(policy, sampling or Sampling(), batch_size), environment, asked, size)
+    return sorted(groups, key=lambda group: group[0].trace.qid)
 
 
 class ScriptedTrainer(RTWITrainer):
     """The real trainer on fixed traces."""
 
-    unanimous = ()
+    unanimous = broken = ()
 
     def sample_groups(self, asked):
-        return scripted_groups(self.environment, asked, self.unanimous)
+        groups = scripted_groups(self.environment, asked, self.unanimous)
+        return [[] if question.id in self.broken else group for question, group in zip(asked, groups, strict=True)]
 
 
 STEP = {
@@ -172,12 +226,22 @@ def scripted_trainer(folder, out, count=2, unanimous=(), **options):
     return trainer
 
 
-def wake_lora(model):
+def variety(group):
+    """Gives a random model something to learn."""
+    return [sum(trace.token_ids) % 5 for trace in group]
+
+
+def sampling_trainer(folder, out, asked=None, terms=(variety,), **options):
+    args = RTWIConfig(output_dir=str(out), **{**SETTINGS, **STEP, "max_turn_tokens": 5, **options})
+    return RTWITrainer(folder, args, asked or questions(6), reward_terms=terms)
+
+
+def wake_lora(model, size=0.05):
     """A new adapter has B = 0, which would make every gradient of A zero."""
     generator = torch.Generator().manual_seed(1)
     for name, parameter in model.named_parameters():
         if "lora_" in name and ".default" in name:
-            parameter.data = 0.05 * torch.randn(parameter.shape, generator=generator)
+            parameter.data = size * torch.randn(parameter.shape, generator=generator)
 
 
 def trainable(model):
@@ -229,7 +293,7 @@ def write_questions(path, asked):
             print(json.dumps({**vars(question), "image": f"{question.id}.png"}), file=file)
 
 
-def teach_to_guess(root):
+def teach_to_guess(root, build=qwen):
     asked = [Question(f"q{n}", noise(128, 128, n), "What is it?", "A", boxes=[[0, 0, 64, 64]]) for n in range(4)]
     write_questions(root / "questions.jsonl", asked)
     boxes = [[0, 0, 64, 64], [0, 0, 64, 64], [0, 64, 64, 128]]
@@ -239,7 +303,7 @@ def teach_to_guess(root):
     args = ColdStartConfig(
         output_dir=str(root / "model"), max_steps=60, per_device_train_batch_size=6, **options, **quiet
     )
-    model, processor = qwen()
+    model, processor = build()
     trainer = ColdStartTrainer(model, args, lessons, processor)
     trainer.train()
     trainer.save_model()

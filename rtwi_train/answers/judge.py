@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from http.client import HTTPException
 from urllib.error import HTTPError
-from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
+from rtwi_train.addresses import check_address
 from rtwi_train.answers.spelling import is_letters, normalise
 from rtwi_train.errors import InputError
 from rtwi_train.question import Question
@@ -38,11 +38,7 @@ class JudgeError(Exception):
 
 class Judge:
     def __init__(self, url: str, model: str) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise InputError("the judge's address must be a URL such as http://localhost:8000/v1")
-        if parts.username or parts.query:  # the address is saved with the run
-            raise InputError(f"the judge's address cannot hold a user or a query; put its key in {KEY_VARIABLE}")
+        check_address(url, "the judge", KEY_VARIABLE)
         self.url, self.model = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", model
         self._cached_ask = lru_cache(maxsize=200_000)(self._ask)  # errors are not cached
 

@@ -15,6 +15,7 @@ COMMANDS = {
     "eval": "sample traces from a model or adapters, and vote",
     "vote": "vote on a trace file",
     "ask": "answer one question about an image",
+    "merge": "fold a LoRA adapter into its base model",
     "report": "write report.html for an evaluation or a training run",
     "data": "show how a data source is read",
 }

@@ -35,6 +35,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a folder or Hub id; default: the adapter's base model")
     parser.add_argument("--tools", nargs="+", help="your own tools, as module:function")
     parser.add_argument("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU")
+    parser.add_argument("--vllm-url", help="sample on this vLLM server; ranks share out a list with commas")
     parser.add_argument("--batch-size", type=positive, help="traces sampled at a time (64)")
     parser.add_argument("--wave", type=positive, help="traces of one question that a live run samples ahead (8)")
     parser.add_argument("--seed", type=int, default=0)

@@ -2,39 +2,30 @@
 
 import json
 import os
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from rtwi_train.errors import InputError
-from rtwi_train.files import read_json, replacing
+from rtwi_train.files import occupying, read_json, replacing
 
 FORMAT_VERSION = 1
 MANIFEST, TRACES, SUMMARY = "run.json", "traces.jsonl", "summary.json"
+
+Key = tuple[str, str]  # model and qid
 
 
 @contextmanager
 def claim(folder: Path, shared: Mapping[str, Any], models: Mapping[str, Mapping[str, Any]]) -> Iterator[None]:
     """Hold the folder for a run with these settings. Models may be added to a run, but nothing may change."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"another evaluation is writing to {folder}") from None
-    try:
+    with occupying(folder, "evaluation"):
         manifest = json.loads(json.dumps({"version": FORMAT_VERSION, "shared": shared, "models": models}))
-        if (folder / TRACES).exists() and (folder / TRACES).stat().st_size:
+        if any(path.stat().st_size for path in [*folder.glob(TRACES), *_shards(folder)]):
             manifest["models"] = _earlier_models(folder, manifest) | manifest["models"]
         with replacing(folder / MANIFEST) as file:
             json.dump(manifest, file, indent=2)
         yield
-    finally:
-        lock.release()
 
 
 def _earlier_models(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
@@ -55,31 +46,59 @@ def _earlier_models(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
     return earlier["models"]
 
 
-def recover(path: Path) -> tuple[set[tuple[str, str]], int]:
-    """Cut off a question that was being written when a run was killed.
+def trace_file(folder: Path, rank: int) -> Path:
+    """Other ranks write files of their own, until `recover` takes them in."""
+    return folder / (f"traces.rank-{rank}.part" if rank else TRACES)
 
-    Returns the (model, qid) pairs that are whole, and how many verdicts the judge still owes.
+
+def recover(folder: Path) -> tuple[set[Key], int]:
+    """Gather the ranks' traces in one file, less any question that was being written when a run was killed.
+
+    Returns the questions that are whole, and how many verdicts the judge still owes.
     """
-    done: set[tuple[str, str]] = set()
-    counts: Counter[tuple[str, str]] = Counter()
+    done: set[Key] = set()
     owed = whole_bytes = 0
-    with path.open("a+b") as file:
-        file.seek(0)
+    with (folder / TRACES).open("ab") as file:
+        for path in [folder / TRACES, *_shards(folder)]:
+            for key, lines, failed in _whole_questions(path):
+                if key in done and path.name != TRACES:  # taken in just before a kill
+                    continue
+                done.add(key)
+                owed += failed
+                if path.name == TRACES:
+                    whole_bytes += sum(map(len, lines))
+                else:
+                    file.writelines(lines)
+            if path.name == TRACES:
+                file.truncate(whole_bytes)
+            else:
+                file.flush()
+                os.fsync(file.fileno())
+                path.unlink()
+    return done, owed
+
+
+def _shards(folder: Path) -> list[Path]:
+    return sorted(folder.glob("traces.rank-*.part"))
+
+
+def _whole_questions(path: Path) -> Iterator[tuple[Key, list[bytes], int]]:
+    """Each one's key, its lines, and how many of its verdicts failed."""
+    lines: list[bytes] = []
+    current, failed = None, 0
+    with path.open("rb") as file:
         for number, line in enumerate(iter(file.readline, b""), 1):
             if not line.endswith(b"\n"):
                 break
             try:
                 row = json.loads(line)
                 key, size = (row["model"], row["qid"]), row["group_size"]
-                if counts and key not in counts:
+                if lines and key != current:
                     raise ValueError
             except (ValueError, KeyError, TypeError):
                 raise InputError(f"{path}, line {number}: not as the evaluation wrote it, so it cannot go on") from None
-            counts[key] += 1
-            owed += row.get("verdict") == "failed"
-            if counts[key] == size:
-                done.add(key)
-                counts.clear()
-                whole_bytes = file.tell()
-    os.truncate(path, whole_bytes)
-    return done, owed
+            lines.append(line)
+            current, failed = key, failed + (row.get("verdict") == "failed")
+            if len(lines) == size:
+                yield key, lines, failed
+                lines, failed = [], 0

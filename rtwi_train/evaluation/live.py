@@ -2,9 +2,9 @@
 
 from dataclasses import asdict
 
-from rtwi_train.rollout.engine import Watch
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.rollout.loop import Plan
+from rtwi_train.rollout.sampling import Watch
 from rtwi_train.voting import Ballot, VoteOptions
 from rtwi_train.voting.rtwi import RTWI
 

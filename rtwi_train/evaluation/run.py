@@ -2,7 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,15 +12,17 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from rtwi_train import ranks
 from rtwi_train.answers.judge import Judge
 from rtwi_train.data import Origin
 from rtwi_train.evaluation.fingerprints import questions_digest, weights_digest
-from rtwi_train.evaluation.folder import SUMMARY, TRACES, claim, recover
-from rtwi_train.evaluation.sampler import INSTRUCT_SAMPLING, Sampler, SamplerOptions
+from rtwi_train.evaluation.folder import SUMMARY, TRACES, Key, claim, recover, trace_file
+from rtwi_train.evaluation.sampler import Sampler, SamplerOptions
 from rtwi_train.evaluation.tally import Summary, Tally, model_groups, summarise_models
-from rtwi_train.files import replacing
+from rtwi_train.files import absolute, naming, replacing
 from rtwi_train.question import Question
-from rtwi_train.trace import read_groups, write_traces
+from rtwi_train.rollout.sampling import Sampling, derived_seed
+from rtwi_train.trace import Trace, read_groups, write_traces
 from rtwi_train.voting import VoteOptions
 
 
@@ -43,45 +46,85 @@ def evaluate(
     judge: Judge | None = None,
     origin: Origin | None = None,
 ) -> dict[str, Summary]:
-    """Writes traces as it goes, and the summary at the end. Called again, it samples only what is missing."""
-    adapters = [candidate.adapter for candidate in candidates if candidate.adapter]
-    sampler = Sampler(model, adapters, options)
-    # The base model is asked as the first adapter is, so that the two compare.
-    settings = {each.name: sampler.settings(each.adapter or next(iter(adapters), None)) for each in candidates}
-    shared = {
-        "model": _absolute(sampler.model_name),
-        "questions": questions_digest(questions),
-        "weights": weights_digest(sampler.model_name),
-        "dtype": sampler.dtype,
-        "seed": seed,
-        "tools": [getattr(tool, "__name__", tool) for tool in options.tools],
-        "judge": judge and judge.model,
-        **{name: options.overrides.get(name) for name in vars(INSTRUCT_SAMPLING)},
-        **(asdict(vote) if vote.mode == "online" else {"mode": vote.mode, "budget": vote.budget}),
-    }
-    with claim(out, shared, {each.name: _describe(each) | asdict(settings[each.name]) for each in candidates}):
-        if origin:
-            origin.save(out)
-        done, verdicts_owed = recover(out / TRACES)
-        if judge and verdicts_owed:
-            _judge_again(out / TRACES, judge)
+    """Writes traces as it goes, and the summary at the end. Called again, it samples only what is missing.
+
+    Ranks share out the questions. The first alone gets the summaries.
+    """
+    adapters, first = [each.adapter for each in candidates if each.adapter], ranks.rank() == 0
+    with ExitStack() as stack:
+        with ranks.together():
+            sampler = Sampler(model, adapters, options)
+            # The base model is asked as the first adapter is, so that the two compare.
+            settings = {each.name: sampler.settings(each.adapter or next(iter(adapters), None)) for each in candidates}
+            done: set[Key] = set()
+            if first:
+                shared = _describe_run(sampler, questions, vote, options, seed, judge)
+                models = {each.name: _describe(each) | asdict(settings[each.name]) for each in candidates}
+                stack.enter_context(claim(out, shared, models))
+                done = _reopen(out, judge, origin)
+        done = ranks.gather(done)[0]
+        if sampler.server:
+            stack.callback(sampler.use, None)
         for candidate in candidates:
             missing = [question for question in questions if (candidate.name, question.id) not in done]
             if not missing:
                 continue
-            sampler.use(candidate.adapter)
-            finished = len(questions) - len(missing)
-            torch.manual_seed(seed + 1_000_003 * finished)  # a continued run draws new numbers
-            groups = sampler.sample(missing, candidate.adapter, settings[candidate.name], vote, candidate.control)
-            with (out / TRACES).open("a", encoding="utf-8") as file:
-                for group in tqdm(groups, candidate.name, len(questions), initial=finished, unit="question"):
-                    if judge:
-                        judge.grade(group)
-                    write_traces(file, [replace(each, model=candidate.name, group_size=len(group)) for each in group])
+            own, finished = missing[ranks.rank() :: ranks.count()], len(questions) - len(missing)
+            with ranks.together(ranks.BRIEFLY):
+                sampler.use(candidate.adapter)
+                # A continued run draws new numbers.
+                torch.manual_seed(derived_seed(seed, finished, ranks.rank()))
+                groups = sampler.sample(own, candidate.adapter, settings[candidate.name], vote, candidate.control)
+                shown = tqdm(groups, candidate.name, len(own), unit="question", disable=not first)
+                _append(trace_file(out, ranks.rank()), candidate.name, shown, judge)
+            if first and ranks.count() > 1:
+                recover(out)
+            ranks.gather(None)  # the others wait until their files are taken in
+        if not first:
+            return {}
         summaries = _summarise(out / TRACES, vote)
         with replacing(out / SUMMARY) as file:
             json.dump(summaries, file, indent=2)
     return summaries
+
+
+def _describe_run(
+    sampler: Sampler,
+    questions: Sequence[Question],
+    vote: VoteOptions,
+    options: SamplerOptions,
+    seed: int,
+    judge: Judge | None,
+) -> dict[str, Any]:
+    return {
+        "model": absolute(sampler.model_name),
+        "questions": questions_digest(questions),
+        "weights": weights_digest(sampler.model_name),
+        "dtype": sampler.dtype,
+        "vllm_context": sampler.server and sampler.server.context_length,
+        "seed": seed,
+        "tools": [getattr(tool, "__name__", tool) for tool in options.tools],
+        "judge": judge and judge.model,
+        **{name: options.overrides.get(name) for name in vars(Sampling())},
+        **(asdict(vote) if vote.mode == "online" else {"mode": vote.mode, "budget": vote.budget}),
+    }
+
+
+def _reopen(out: Path, judge: Judge | None, origin: Origin | None) -> set[Key]:
+    if origin:
+        origin.save(out)
+    done, verdicts_owed = recover(out)
+    if judge and verdicts_owed:
+        _judge_again(out / TRACES, judge)
+    return done
+
+
+def _append(path: Path, name: str, groups: Iterable[list[Trace]], judge: Judge | None) -> None:
+    for group in groups:
+        if judge:
+            judge.grade(group)
+        with naming(path), path.open("a", encoding="utf-8") as file:
+            write_traces(file, [replace(each, model=name, group_size=len(group)) for each in group])
 
 
 def _summarise(path: Path, vote: VoteOptions) -> dict[str, Summary]:
@@ -108,8 +151,4 @@ def _judge_again(path: Path, judge: Judge) -> None:
 def _describe(candidate: Candidate) -> dict[str, Any]:
     adapter = candidate.adapter
     weights = adapter and weights_digest(adapter)
-    return {"adapter": adapter and _absolute(adapter), "adapter_weights": weights, "control": candidate.control}
-
-
-def _absolute(name: str) -> str:
-    return str(Path(name).resolve()) if Path(name).is_dir() else name
+    return {"adapter": adapter and absolute(adapter), "adapter_weights": weights, "control": candidate.control}

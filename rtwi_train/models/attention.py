@@ -53,11 +53,16 @@ class Spans:
         key_counts = [count * seen for count, _, seen in self._shapes]
         keys, values = (states.index_select(0, self._keys).split(key_counts) for states in (key, value))
         outputs = []
-        for (count, own, seen), *flat in zip(self._shapes, queries, keys, values, strict=True):
+        for (count, _, _), *flat in zip(self._shapes, queries, keys, values, strict=True):
             q, k, v = (states.unflatten(0, (count, -1)).transpose(1, 2) for states in flat)
-            output = scaled_dot_product_attention(q, k, v, causal_lower_right(own, seen), scale=scale, enable_gqa=True)
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
+            outputs.append(attend_causally(q, k, v, scale).transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._unsort)
+
+
+def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """The queries are the last of the keys' tokens. Tensors are [batch, heads, tokens, head size]."""
+    mask = causal_lower_right(query.size(2), key.size(2))
+    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
 
 
 def install(model: Any) -> None:

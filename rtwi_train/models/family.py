@@ -7,15 +7,20 @@ from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from PIL.Image import Image
+from PIL.Image import Image, new
 from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from rtwi_train.batching import batches_within
 from rtwi_train.errors import InputError
 from rtwi_train.models.segment import Picture, Segment
 from rtwi_train.models.tokens import Tokens, slot
+from rtwi_train.settings import SYSTEM_PROMPT
 
 Message = dict[str, Any]
 Schema = dict[str, Any]
+
+PIXELS_AT_ONCE = 2048 * 2048
 
 
 class Call(NamedTuple):
@@ -32,6 +37,8 @@ class Family(ABC):
     placeholders: ClassVar[tuple[str, ...]]  # never sampled
     markup: ClassVar[tuple[str, ...]] = ()  # special tokens that a reply may hold
     vision_modules: ClassVar[tuple[str, ...]]  # children of the backbone
+    boxes_in_pixels: ClassVar[bool] = False  # of the overview as the model sees it; else from 0 to 1000
+    system_prompt: ClassVar[str] = SYSTEM_PROMPT
 
     def __init__(self, config: Any, processor: Any) -> None:
         self.config, self.processor = config, processor
@@ -48,11 +55,7 @@ class Family(ABC):
 
     @abstractmethod
     def encode(self, backbone: nn.Module, pictures: list[Picture]) -> list[tuple[Tensor, ...]]:
-        """Run the vision tower."""
-
-    @abstractmethod
-    def encoder_output(self, features: list[tuple[Tensor, ...]]) -> Any:
-        """Encoded pictures in the form that the backbone takes as `mm_encoder_outputs`."""
+        """Call the vision tower once, on one of `batches`."""
 
     @abstractmethod
     def positions(self, segment: Segment, start: int) -> tuple[np.ndarray, int]:
@@ -66,10 +69,6 @@ class Family(ABC):
         """Calls that zoom into the first image."""
 
     @abstractmethod
-    def write_reply(self, reply: str) -> str:
-        """The text that the model would have to sample to give this reply."""
-
-    @abstractmethod
     def _render_prompt(self, system: str, schemas: list[Schema], user: Message) -> str: ...
 
     @abstractmethod
@@ -78,6 +77,24 @@ class Family(ABC):
     @cached_property
     def thinking(self) -> bool:
         return self._render([message("user", text_part(""))]).rstrip().endswith("<think>")
+
+    def blank_picture(self) -> Picture:
+        return self.picture(new("RGB", (1, 1)), 1, 1)
+
+    def batches(self, pictures: list[Picture]) -> list[list[Picture]]:
+        """Pictures that can go through the vision tower together."""
+        return list(batches_within(pictures, lambda each: each.image.width * each.image.height, PIXELS_AT_ONCE))
+
+    def encoder_output(self, features: list[tuple[Tensor, ...]]) -> Any:
+        """Encoded pictures in the form that the backbone takes as `mm_encoder_outputs`."""
+        return BaseModelOutputWithPooling(pooler_output=[own for (own,) in features])
+
+    def write_answer(self, answer: str) -> str:
+        return f"\\boxed{{{answer}}}"
+
+    def write_reply(self, reply: str) -> str:
+        """The text that the model would have to sample to give this reply."""
+        return reply
 
     def read_reply(self, text: str) -> str:
         """A turn's text without its thinking: calls and answers count only here."""

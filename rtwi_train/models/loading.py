@@ -1,14 +1,17 @@
-"""Loading models and adapters from folders or the Hub."""
+"""Loading models and adapters from folders or the Hub. Code that comes with a model is never run."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
 
 from rtwi_train.errors import InputError
+from rtwi_train.files import absolute
+from rtwi_train.models.family import Family
 from rtwi_train.models.policy import family_of
 
 
@@ -38,22 +41,40 @@ def load_adapter(model: Any, adapter: str, **options: Any) -> Any:
         raise InputError(f"{adapter}, made for {base_model_of(adapter)}, does not fit this model: {reason}") from None
 
 
-def load_model(name: str, dtype: str, **options: Any) -> Any:
-    if Path(name, "adapter_config.json").exists():
-        raise InputError(f"{name} is an adapter, not a model: pass it with --adapter")
-    if Path(name).is_dir():
-        name = str(Path(name).resolve())  # adapters record this name, and must load from any working directory
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot load the model {name}: {error}") from None
-    family_of(config)  # refuse an unknown family before its weights are fetched
-    return AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, trust_remote_code=False, **options)
-
-
-def load_processor(model: Any) -> Any:
-    if not model.config.name_or_path:
+def load_family(model: Any, processor: Any = None) -> Family:
+    """All that is needed to talk to a model, named or loaded, but its weights."""
+    named = isinstance(model, str)
+    config = _load_config(model) if named else model.config
+    kind = family_of(config)
+    if processor is None and not config.name_or_path:
         raise InputError(
             "this model was not loaded from a folder or the Hub, so pass its processor as processing_class"
         )
-    return AutoProcessor.from_pretrained(model.config.name_or_path, trust_remote_code=False)
+    return kind(config, processor or AutoProcessor.from_pretrained(config.name_or_path, trust_remote_code=False))
+
+
+def load_model(name: str, dtype: str, **options: Any) -> Any:
+    # Adapters record the name, and must load from any working directory.
+    return AutoModelForImageTextToText.from_pretrained(absolute(name), dtype=dtype, trust_remote_code=False, **options)
+
+
+def four_bit(family: Family, dtype: str) -> Any:
+    """QLoRA's quantisation, of the language model's layers alone."""
+    if not find_spec("bitsandbytes"):
+        raise InputError("load_in_4bit needs bitsandbytes: pip install bitsandbytes")
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=["lm_head", *(f"model.{name}" for name in family.vision_modules)],
+    )
+
+
+def _load_config(name: str) -> Any:
+    if Path(name, "adapter_config.json").exists():
+        raise InputError(f"{name} is an adapter, not a model: pass it with --adapter")
+    try:
+        return AutoConfig.from_pretrained(absolute(name), trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load the model {name}: {error}") from None

@@ -1,6 +1,6 @@
 """A model with its family, run on packed sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,12 @@ from torch import nn
 from rtwi_train.errors import InputError
 from rtwi_train.models import attention
 from rtwi_train.models.family import Family
+from rtwi_train.models.qwen2_5_vl import Qwen25VL
 from rtwi_train.models.qwen3_vl import Qwen3VL
 from rtwi_train.models.segment import Picture, Segment
 from rtwi_train.models.smolvlm import SmolVLM
 
-FAMILIES: dict[str, type[Family]] = {"qwen3_vl": Qwen3VL, "idefics3": SmolVLM}
+FAMILIES: dict[str, type[Family]] = {"qwen3_vl": Qwen3VL, "qwen2_5_vl": Qwen25VL, "idefics3": SmolVLM}
 
 
 def family_of(config: Any) -> type[Family]:
@@ -29,15 +30,19 @@ def without_peft(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def is_sharded(model: nn.Module) -> bool:
+    """Whether ZeRO-3 holds the weights in parts, so that every module's call is a collective."""
+    return hasattr(next(model.parameters()), "ds_id")
+
+
 def vision_parameters(model: Any) -> list[nn.Parameter]:
     backbone = without_peft(model).model
     return [p for name in family_of(model.config).vision_modules for p in getattr(backbone, name).parameters()]
 
 
 class Policy:
-    def __init__(self, model: Any, processor: Any) -> None:
-        self.model = model
-        self.family = family_of(model.config)(model.config, processor)
+    def __init__(self, model: Any, family: Family) -> None:
+        self.model, self.family = model, family
         # Features from the rollout serve every later pass, unless training changes the tower that made them.
         self.reuses_features = not any(parameter.requires_grad for parameter in vision_parameters(model))
         attention.install(without_peft(model))
@@ -53,11 +58,15 @@ class Policy:
         positions: np.ndarray,
         attend: attention.Attend,
         read: Sequence[int] | None = None,
+        most: Callable[[int], int] = int,
         **kwargs: Any,
     ) -> Any:
-        """Run one packed sequence through `model`: this policy's, a wrapper around it, or its reference."""
+        """Run one packed sequence through `model`: this policy's, a wrapper around it, or its reference.
+
+        Ranks that hold parts of one model must all call the vision tower equally often: `most` says how often.
+        """
         to_device = partial(torch.as_tensor, dtype=torch.long, device=self.device)
-        encode = partial(self._encode, tokens.pictures) if tokens.pictures else None
+        encode = partial(self._encode, tokens.pictures, most) if tokens.pictures else None
         return model(
             input_ids=to_device(tokens.ids)[None],
             position_ids=to_device(positions).unsqueeze(-2),
@@ -67,12 +76,17 @@ class Policy:
             **kwargs,
         )
 
-    def _encode(self, pictures: list[Picture], backbone: nn.Module) -> Any:
+    def _encode(self, pictures: list[Picture], most: Callable[[int], int], backbone: nn.Module) -> Any:
         features = {picture: picture.features for picture in pictures if picture.features}
-        if new := [picture for picture in dict.fromkeys(pictures) if picture not in features]:
-            with torch.set_grad_enabled(torch.is_grad_enabled() and not self.reuses_features):
-                features.update(zip(new, self.family.encode(backbone, new), strict=True))
+        batches = self.family.batches([picture for picture in dict.fromkeys(pictures) if picture not in features])
+        idle = [[self.family.blank_picture()] for _ in range(most(len(batches)) - len(batches))]
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.reuses_features):
+            for batch in batches + idle:
+                features.update(zip(batch, self.family.encode(backbone, batch), strict=True))
         if self.reuses_features:
-            for picture in new:
+            for picture in pictures:
                 picture.features = features[picture]
+        elif idle:  # they must take part in the backward pass too
+            nothing = 0 * sum(part.sum() for [blank] in idle for part in features[blank])
+            features[pictures[0]] = tuple(part + nothing for part in features[pictures[0]])
         return self.family.encoder_output([features[picture] for picture in pictures])

@@ -1,75 +1,26 @@
 """Qwen3-VL, Instruct and Thinking."""
 
-import json
-import re
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from PIL.Image import Image, Resampling
 from torch import Tensor
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
-from rtwi_train.models.family import Call, Family, Message, Schema, fit_grid, message, read_json, system_messages
-from rtwi_train.models.segment import Picture, Segment
-
-_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+from rtwi_train.models.family import Message, Schema, message, system_messages
+from rtwi_train.models.qwen import Qwen, tagged_zooms
 
 
-class Qwen3VL(Family):
+class Qwen3VL(Qwen):
     name = "Qwen3-VL"
-    end_of_turn = "<|im_end|>"
-    placeholders = ("<|image_pad|>", "<|video_pad|>", "<|vision_pad|>", "<|vision_start|>", "<|vision_end|>")
     markup = ("<tool_call>", "</tool_call>", "<think>", "</think>")
-    vision_modules = ("visual",)
-
-    def __init__(self, config: Any, processor: Any) -> None:
-        super().__init__(config, processor)
-        self.stop_ids.add(self.tokens.special["<|endoftext|>"])
-        self._unit: int = config.vision_config.patch_size * config.vision_config.spatial_merge_size
-        self._image_id: int = config.image_token_id
-
-    def picture(self, image: Image, min_pixels: int, max_pixels: int) -> Picture:
-        columns, rows = fit_grid(image.size, self._unit, min_pixels, max_pixels)
-        resized = image.resize((columns * self._unit, rows * self._unit), Resampling.BICUBIC)
-        return Picture(resized, self.processor.image_token * (columns * rows))
-
-    def encode(self, backbone: Any, pictures: list[Picture]) -> list[tuple[Tensor, ...]]:
-        images = [picture.image for picture in pictures]
-        inputs = self.processor.image_processor(images, do_resize=False, return_tensors="pt").to(backbone.device)
-        output = backbone.get_image_features(**inputs, return_dict=True)
-        return list(zip(output.pooler_output, *output.deepstack_features, strict=True))
 
     def encoder_output(self, features: list[tuple[Tensor, ...]]) -> Any:
         merged, *deepstack = zip(*features, strict=True)
         return BaseModelOutputWithDeepstackFeatures(pooler_output=merged, deepstack_features=deepstack)
 
-    def positions(self, segment: Segment, start: int) -> tuple[np.ndarray, int]:
-        """Time, row and column. Text advances all three; an image takes up as many positions as its longer side."""
-        positions, done = np.empty((3, len(segment)), dtype=np.int64), 0
-        for picture in segment.pictures:
-            first = segment.ids.index(self._image_id, done)
-            positions[:, done:first] = start + np.arange(first - done)
-            start += first - done
-            rows, columns = picture.image.height // self._unit, picture.image.width // self._unit
-            done = first + rows * columns
-            positions[:, first:done] = start + np.indices((1, rows, columns)).reshape(3, -1)
-            start += max(rows, columns)
-        positions[:, done:] = start + np.arange(len(segment) - done)
-        return positions, start + len(segment) - done
-
-    def read_calls(self, reply: str) -> list[Call]:
-        calls = []
-        for match in _CALL.finditer(reply):
-            call = written if isinstance(written := read_json(match[1]), dict) else {}
-            calls.append(Call(call.get("name"), call.get("arguments", {}), match.span()))
-        return calls
-
     @staticmethod
     def write_zooms(boxes: Sequence[Sequence[int]]) -> str:
-        arguments = ({"bbox_2d": list(box), "label": "detail", "img_idx": 0} for box in boxes)
-        calls = (json.dumps({"name": "image_zoom_in_tool", "arguments": each}) for each in arguments)
-        return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+        return tagged_zooms({"bbox_2d": list(box), "label": "detail", "img_idx": 0} for box in boxes)
 
     def write_reply(self, reply: str) -> str:
         return f"\n</think>\n\n{reply}" if self.thinking else reply

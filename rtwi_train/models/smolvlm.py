@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from rtwi_train.models.family import Call, Family, Message, Schema, fit_grid, message, read_json, system_messages
 from rtwi_train.models.segment import Picture, Segment
@@ -20,7 +19,6 @@ _CALL = re.compile(r'^ *(\w+) (\{["}].*)$', re.MULTILINE)
 _BORDER = "<fake_token_around_image>"
 _TOOL_HELP = "To call a tool, write a line with its name, a space, and its arguments as a JSON object. The tools:"
 _MAX_TILES_A_SIDE = 6  # the tokenizer has names for no more rows and columns
-_TILES_AT_ONCE = 16
 
 
 class SmolVLM(Family):
@@ -51,25 +49,25 @@ class SmolVLM(Family):
     def _tile_text(self, name: str, side: int) -> str:
         return _BORDER + name + self.processor.image_token * (side // self._unit) ** 2
 
-    def encode(self, backbone: Any, pictures: list[Picture]) -> list[tuple[Tensor, ...]]:
+    def batches(self, pictures: list[Picture]) -> list[list[Picture]]:
         by_side = defaultdict(list)
         for picture in pictures:
-            by_side[min(picture.image.width, self._tile)].append(picture)
-        features: dict[Picture, Tensor] = {}
-        for side, alike in by_side.items():
-            tiles = [self._tiles(picture, side) for picture in alike]
-            batches = torch.cat(tiles).to(backbone.device)[:, None].split(_TILES_AT_ONCE)
-            outputs = [backbone.get_image_features(batch, return_dict=True).pooler_output for batch in batches]
-            encoded = torch.stack([tile for output in outputs for tile in output]).split([len(own) for own in tiles])
-            features.update(zip(alike, encoded, strict=True))
-        return [(features[picture].flatten(0, 1),) for picture in pictures]
+            by_side[self._tile_side(picture)].append(picture)
+        return [batch for alike in by_side.values() for batch in Family.batches(self, alike)]
 
-    def _tiles(self, picture: Picture, side: int) -> Tensor:
-        options = {"do_resize": False, "do_image_splitting": True, "max_image_size": {"longest_edge": side}}
+    def encode(self, backbone: Any, pictures: list[Picture]) -> list[tuple[Tensor, ...]]:
+        tiles = [self._tiles(picture) for picture in pictures]
+        output = backbone.get_image_features(torch.cat(tiles).to(backbone.device)[:, None], return_dict=True)
+        encoded = torch.stack(list(output.pooler_output)).split([len(own) for own in tiles])
+        return [(own.flatten(0, 1),) for own in encoded]
+
+    def _tile_side(self, picture: Picture) -> int:
+        return min(picture.image.width, self._tile)
+
+    def _tiles(self, picture: Picture) -> Tensor:
+        size = {"longest_edge": self._tile_side(picture)}
+        options = {"do_resize": False, "do_image_splitting": True, "max_image_size": size}
         return self.processor.image_processor([[picture.image]], return_tensors="pt", **options)["pixel_values"][0]
-
-    def encoder_output(self, features: list[tuple[Tensor, ...]]) -> Any:
-        return BaseModelOutputWithPooling(pooler_output=[own for (own,) in features])
 
     def positions(self, segment: Segment, start: int) -> tuple[np.ndarray, int]:
         return np.arange(start, start + len(segment)), start + len(segment)

@@ -38,6 +38,7 @@ def tiny_qwen3_vl(texts: Iterable[str], width: int = 64, layers: int = 2, vision
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=Qwen3VL.end_of_turn, pad_token="<|endoftext|>")
     images = Qwen2VLImageProcessor(patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     processor = Qwen3VLProcessor(images, tokenizer, Qwen3VLVideoProcessor(), qwen3_vl_chat_template)
+    sections = {"mrope_section": [6, 5, 5], "mrope_interleaved": True}  # transformers assumes the last; vLLM reads it
     config = Qwen3VLConfig(
         text_config={
             "vocab_size": len(tokenizer),
@@ -47,7 +48,7 @@ def tiny_qwen3_vl(texts: Iterable[str], width: int = 64, layers: int = 2, vision
             "num_attention_heads": 4,
             "num_key_value_heads": 2,
             "head_dim": 32,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": [6, 5, 5]},
+            "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0, **sections},
             "eos_token_id": tokenizer.eos_token_id,
             "pad_token_id": tokenizer.pad_token_id,
         },

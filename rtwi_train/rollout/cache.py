@@ -1,105 +1,155 @@
 """A key-value cache that holds each prompt once, however many traces continue it."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rtwi_train.models.attention import Attend, Spans
+from rtwi_train.models.attention import Attend, Spans, attend_causally
 
-GROWTH = 64  # spare slots a row
+SPARE_TOKENS = 64  # a row, beside a quarter of what it holds
 
 
 class SharedCache:
-    """Row r continues prompt r // group_size. Each method returns the attention for one forward pass.
+    """Row r continues prompt r // group_size. `prefill`, `extend` and `decode` give the attention of one forward pass.
 
-    Each layer has one flat store. The prompts come first, token-major, so that decoding reads them without a copy.
-    The rows' tokens follow in the order that they came, so one very long trace costs only its own tokens.
+    Rows sit in a grid of groups by members, which decoding reads in place. It shrinks as rows leave.
     """
 
     def __init__(self, prompt_lengths: Sequence[int], group_size: int, device: torch.device) -> None:
-        self._prompt_lengths = np.array(prompt_lengths)
-        self._groups, self._group_size, self._device = len(prompt_lengths), group_size, device
-        self._width = max(prompt_lengths)
-        self._used = self._width * self._groups
-        self._lengths = np.zeros(self._groups * group_size, dtype=np.int64)
-        self._slots = np.zeros((len(self._lengths), 0), dtype=np.int64)  # of each row's tokens
-        self._stores: dict[int, Tensor] = {}  # by layer: [keys and values, slots, heads, head size]
+        self._device, self._prompt_lengths = device, np.array(prompt_lengths, dtype=np.int64)  # by line of the grid
+        self._group_lines = np.arange(len(prompt_lengths))
+        self._grid = len(prompt_lengths), group_size
+        self._lines, self._members = np.indices(self._grid).reshape(2, -1)  # of each row
+        self._lengths = np.zeros(len(self._lines), dtype=np.int64)
+        # By layer. The first axis is keys, then values.
+        self._prompts: dict[int, Tensor] = {}  # [2, line, head, token, head size]
+        self._own: dict[int, Tensor] = {}  # [2, line, head, member, token, head size]
 
-    def prefill(self) -> Attend:
-        """For all prompts, one after another."""
-        slots = [self._prompt_slots(group) for group in range(self._groups)]
-        return self._extension(slots, [len(own) for own in slots])
+    def take_prompts(self, other: "SharedCache", groups: Mapping[int, int]) -> None:
+        """Copy prompts from a cache that is no longer needed. `groups` maps ours to theirs."""
+        other._own.clear()
+        while groups and other._prompts:
+            layer, theirs = other._prompts.popitem()
+            ours = self._prompt_store(layer, theirs[0, 0].transpose(0, 1))
+            for group, source in groups.items():
+                length = self._prompt_lengths[group]
+                ours[:, group, :, :length] = theirs[:, other._group_lines[source], :, :length]
 
-    def append(self, rows: Sequence[int], counts: Sequence[int]) -> Attend:
-        """For `counts[i]` more tokens of each of `rows`, one row after another."""
-        active, first = np.array(rows), self._used
-        self._lengths[active] += counts
-        longest = int(self._lengths[active].max())
-        if longest > self._slots.shape[1]:
-            self._slots = np.pad(self._slots, [(0, 0), (0, longest)])
-        for row, count in zip(rows, counts, strict=True):
-            self._slots[row, self._lengths[row] - count : self._lengths[row]] = range(self._used, self._used + count)
-            self._used += count
-        if max(counts) > 1:
-            own = (self._slots[row, : self._lengths[row]] for row in rows)
-            prompts = (self._prompt_slots(row // self._group_size) for row in rows)
-            return self._extension([np.concatenate(pair) for pair in zip(prompts, own, strict=True)], counts)
-        prompt_padding = np.arange(self._width) >= self._prompt_lengths[active // self._group_size, None]
-        padding = np.hstack([prompt_padding, np.arange(longest) >= self._lengths[active, None]])[:, None, None]
-        places = np.stack(np.divmod(active, self._group_size))
-        arrays = np.arange(first, self._used), self._slots[active, :longest].T.ravel(), places, padding
-        return partial(self._decode, tuple(map(self._tensor, arrays)))
-
-    def _extension(self, seen: list[np.ndarray], counts: Sequence[int]) -> Attend:
-        """The last `counts[i]` slots of `seen[i]` are new."""
-        queries = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
-        spans = Spans(list(zip(queries, seen, strict=True)), self._device)
-        new = self._tensor(np.concatenate([slots[-count:] for slots, count in zip(seen, counts, strict=True)]))
+    def prefill(self, groups: Sequence[int]) -> Attend:
+        """For these prompts, one after another."""
+        counts = self._prompt_lengths[groups]
+        spans = Spans([(own, own) for own in _runs(counts)], self._device)
+        lines, places = self._tensors(np.repeat(groups, counts), np.concatenate([np.arange(n) for n in counts]))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            store = self._write(layer, new, key, value)
-            return spans(layer, query, store[0], store[1], scale)
+            self._prompt_store(layer, key)[:, lines, :, places] = torch.stack([key, value], 1)
+            return spans(layer, query, key, value, scale)
 
         return attend
 
+    def extend(self, rows: Sequence[int], counts: Sequence[int]) -> Attend:
+        """For `counts[i]` more tokens of each of `rows`, one row after another."""
+        places = np.concatenate([self._lengths[row] + np.arange(n) for row, n in zip(rows, counts, strict=True)])
+        cells = self._tensors(np.repeat(self._lines[rows], counts), np.repeat(self._members[rows], counts), places)
+        self._lengths[rows] += counts
+        by_shape = defaultdict(list)
+        for row, tokens in zip(rows, _runs(counts), strict=True):
+            line = self._lines[row]
+            by_shape[self._prompt_lengths[line], self._lengths[row], len(tokens)].append(
+                (line, self._members[row], tokens)
+            )
+        alike = {shape: self._tensors(*zip(*each, strict=True)) for shape, each in by_shape.items()}
+        longest = int(self._lengths[rows].max())
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            own, output = self._write(layer, cells, longest, key, value), torch.empty_like(query)
+            for (shared, length, _), (lines, members, tokens) in alike.items():
+                prompt = self._prompts[layer][:, :, :, :shared][:, lines]
+                seen = torch.cat([prompt, own[..., :length, :][:, lines, :, members].transpose(0, 1)], -2)
+                output[tokens] = attend_causally(query[tokens].transpose(1, 2), seen[0], seen[1], scale).transpose(1, 2)
+            return output
+
+        return attend
+
+    def decode(self, rows: Sequence[int]) -> Attend:
+        """For one more token of each of `rows`."""
+        lines, members = self._lines[rows], self._members[rows]
+        cells = self._tensors(lines, members, self._lengths[rows])
+        self._lengths[rows] += 1
+        lengths = np.zeros(self._grid, dtype=np.int64)
+        lengths[lines, members] = self._lengths[rows]
+        shared = self._prompt_lengths[: self._grid[0]]
+        padding = np.arange(shared.max()) >= shared[:, None], np.arange(lengths.max()) >= lengths[..., None]
+        masks = [self._tensors(mask)[0].unsqueeze(1).unsqueeze(-2) if mask.any() else None for mask in padding]
+        return partial(self._decode, cells, int(shared.max()), int(lengths.max()), masks)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """All other rows are over. Once that frees a quarter of the grid, close the gaps."""
+        live, lines, counts = np.unique(self._lines[rows], return_inverse=True, return_counts=True)
+        grid = len(live), int(counts.max())
+        if not self._own or 4 * np.prod(grid) > 3 * np.prod(self._grid):
+            return
+        members = np.array([np.count_nonzero(lines[:at] == line) for at, line in enumerate(lines)])
+        old, new = self._tensors(self._lines[rows], self._members[rows]), self._tensors(lines, members)
+        for layer, own in self._own.items():
+            self._own[layer] = own.new_zeros(2, grid[0], own.size(2), grid[1], *own.shape[4:])
+            self._own[layer][:, new[0], :, new[1]] = own[:, old[0], :, old[1]]
+        if live[-1] >= len(live):  # prompts that are done go last: a later batch may want them
+            order = np.concatenate([live, np.setdiff1d(np.arange(len(self._prompt_lengths)), live)])
+            for layer, prompts in self._prompts.items():
+                self._prompts[layer] = prompts.index_select(1, *self._tensors(order))
+            self._prompt_lengths, self._group_lines = self._prompt_lengths[order], order.argsort()[self._group_lines]
+        self._lines[rows], self._members[rows], self._grid = lines, members, grid
+
     def _decode(
-        self, step: tuple[Tensor, ...], layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+        self,
+        cells: list[Tensor],
+        width: int,
+        longest: int,
+        masks: list[Tensor | None],
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
     ) -> Tensor:
-        """One token a row. Tensors are [row, key head, query head of that key head, ...]."""
-        new_slots, own_slots, (group, member), padding = step
-        store, (rows, heads, size) = self._write(layer, new_slots, key, value), key.shape
-        prompt = store[:, : self._width * self._groups].view(2, self._width, -1, size).transpose(1, 2)
-        own = [states.index_select(0, own_slots).view(-1, rows * heads, size).transpose(0, 1) for states in store]
+        """A group's queries meet their prompt in one matrix product, and each row's own tokens in another."""
+        (groups, members), (_, heads, size) = self._grid, key.shape
+        own = self._write(layer, cells, longest, key, value)[..., :longest, :]
+        prompt = self._prompts[layer][:, :groups, :, :width]
+        grid = query.new_zeros(groups, heads, members, query.size(1) // heads, size)
+        grid[cells[0], :, cells[1]] = (query * scale).unflatten(1, (heads, -1))
+        scores = [grid.flatten(2, 3) @ prompt[0].mT, grid @ own[0].mT]
+        for part, mask in zip(scores, masks, strict=True):
+            if mask is not None:
+                part.masked_fill_(mask, -torch.inf)
+        weights = torch.cat([scores[0], scores[1].flatten(2, 3)], -1).softmax(-1, dtype=torch.float32).to(value.dtype)
+        output = (weights[..., :width] @ prompt[1]).view_as(grid) + weights[..., width:].view_as(scores[1]) @ own[1]
+        return output[cells[0], :, cells[1]].flatten(1, 2)
 
-        def by_group(left: Tensor, right: Tensor) -> Tensor:
-            """A group's rows meet their prompt in one matrix product."""
-            grid = left.new_zeros(self._groups, heads, self._group_size, *left.shape[2:])
-            grid[group, :, member] = left
-            return torch.bmm(grid.flatten(2, 3).flatten(0, 1), right).view(*grid.shape[:-1], -1)[group, :, member]
+    def _write(self, layer: int, cells: list[Tensor], longest: int, key: Tensor, value: Tensor) -> Tensor:
+        own, (_, heads, size) = self._own.get(layer), key.shape
+        if own is None or own.size(4) < longest:
+            grown = key.new_zeros(2, self._grid[0], heads, self._grid[1], longest * 5 // 4 + SPARE_TOKENS, size)
+            if own is not None:
+                grown[..., : own.size(4), :] = own
+            own = self._own[layer] = grown
+        own[:, cells[0], :, cells[1], cells[2]] = torch.stack([key, value], 1)
+        return own
 
-        def by_row(left: Tensor, right: Tensor) -> Tensor:
-            return torch.bmm(left.flatten(0, 1), right).unflatten(0, (rows, heads))
+    def _prompt_store(self, layer: int, key: Tensor) -> Tensor:
+        if layer not in self._prompts:
+            lengths, (_, heads, size) = self._prompt_lengths, key.shape
+            self._prompts[layer] = key.new_zeros(2, len(lengths), heads, lengths.max(), size)
+        return self._prompts[layer]
 
-        query = (query * scale).unflatten(1, (heads, -1))
-        scores = torch.cat([by_group(query, prompt[0].mT), by_row(query, own[0].mT)], -1)
-        weights = scores.masked_fill_(padding, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
-        output = by_group(weights[..., : self._width], prompt[1]) + by_row(weights[..., self._width :], own[1])
-        return output.flatten(1, 2)
+    def _tensors(self, *arrays: np.ndarray | Sequence) -> list[Tensor]:
+        return [torch.as_tensor(np.asarray(array), device=self._device) for array in arrays]
 
-    def _write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        store = self._stores.get(layer)
-        if store is None or store.size(1) < self._used:
-            grown = key.new_zeros(2, self._used * 9 // 8 + GROWTH * len(self._lengths), *key.shape[1:])
-            if store is not None:
-                grown[:, : store.size(1)] = store
-            store = self._stores[layer] = grown
-        return store.index_copy_(1, slots, torch.stack([key, value]))
 
-    def _prompt_slots(self, group: int) -> np.ndarray:
-        return np.arange(self._prompt_lengths[group]) * self._groups + group
-
-    def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.tensor(values, device=self._device)
+def _runs(counts: Sequence[int] | np.ndarray) -> list[np.ndarray]:
+    return np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])

@@ -69,6 +69,8 @@ class Gallery:
         self._environment, self.source = environment, source
         settings = environment.settings
         self.overview = environment.family.picture(source, settings.min_pixels, settings.max_pixels)
+        in_pixels = environment.family.boxes_in_pixels
+        self.view = View.whole(source, self.overview.image.size) if in_pixels else View.whole(source)
         self._crops: dict[tuple[int, ...], Picture] = {}
 
     def picture(self, view: View) -> Picture:
@@ -91,10 +93,11 @@ class Episode:
     def __init__(self, posed: Posed, idx: int) -> None:
         environment, question, gallery = posed.environment, posed.question, posed.gallery
         self._environment, self._gallery = environment, gallery
-        self._images = [View.whole(gallery.source)]
+        self._images = [gallery.view]
         self.prompt = posed.prompt  # one object for the whole group
         self.suffix = Segment()  # turns and observations
         self.sampled: list[int] = []  # where in the suffix the model wrote
+        self.sampler_logprobs: list[float] = []  # of those tokens, at the sampling temperature
         self.trace = Trace(
             qid=question.id,
             idx=idx,
@@ -163,6 +166,7 @@ class Episode:
         for name, values in zip(MEASURES, zip(*sample.measures, strict=True), strict=False):
             getattr(self.trace, name).extend(values)
         self.sampled += range(len(self.suffix), len(self.suffix) + len(sample.ids))
+        self.sampler_logprobs += sample.tempered
         self.suffix.ids += sample.ids
 
     def _stop(self, reason: str) -> Segment | None:

@@ -1,16 +1,18 @@
-"""The turn loop."""
+"""The turn loop. Each trace goes on as soon as its own turn ends."""
 
-from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping
+from contextlib import closing
+from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
-from rtwi_train.models.policy import Policy
-from rtwi_train.models.segment import Segment
+from rtwi_train.errors import InputError
 from rtwi_train.question import Question
-from rtwi_train.rollout.engine import Request, TransformersEngine, Watch
+from rtwi_train.rollout.engine import Engine
 from rtwi_train.rollout.episode import Environment, Episode, Gallery, Posed
-from rtwi_train.rollout.sampling import Sampling
+from rtwi_train.rollout.sampling import Watch
+
+Skip = Callable[[InputError], None]
 
 
 class Plan:
@@ -36,46 +38,52 @@ class Plan:
 class _Job:
     posed: Posed
     plan: Plan
+    wave: list[Episode] = field(default_factory=list)
 
 
 def roll_out(
-    policy: Policy,
+    engine: Engine,
     environment: Environment,
-    questions: Sequence[Question],
+    questions: Iterable[Question],
     wave: int,
-    sampling: Sampling,
-    batch_size: int,
     new_plan: Callable[[], Plan] | None = None,
+    skip: Skip | None = None,
 ) -> Iterator[list[Episode]]:
-    """Each question's finished group, sampled in waves of at most `wave` traces, `batch_size` traces at a time.
+    """Each question's group as it finishes, sampled in waves of at most `wave` traces. Without a plan, one wave.
 
-    Without a plan, each group is one wave, and groups come in order.
+    A question that cannot be posed is an error, unless `skip` takes it.
     """
-    waiting, size = iter(questions), min(wave, batch_size)
+    fresh = (_Job(posed, new_plan() if new_plan else Plan(wave)) for posed in _pose(environment, questions, skip))
+    size, unfinished = min(wave, engine.batch_size), deque[_Job]()
+    running: dict[Episode, _Job] = {}
+    with closing(engine):
+        while True:
+            while engine.room >= size and (job := unfinished.popleft() if unfinished else next(fresh, None)):
+                job.wave = job.posed.episodes(len(job.plan.episodes), min(job.plan.wanted(), size))
+                for episode in job.wave:
+                    running[episode] = job
+                    engine.submit(episode, job.plan.watch())
+            if not running:
+                return
+            for episode, sample in engine.collect():
+                if episode.take_turn(sample) is not None:
+                    engine.submit(episode, running[episode].plan.watch())
+                    continue
+                job = running.pop(episode)
+                if running.keys().isdisjoint(job.wave):
+                    job.plan.commit(job.wave)
+                    if job.plan.wanted():
+                        unfinished.append(job)
+                    else:
+                        yield job.plan.episodes
+
+
+def _pose(environment: Environment, questions: Iterable[Question], skip: Skip | None) -> Iterator[Posed]:
     galleries: MutableMapping[Hashable, Gallery] = WeakValueDictionary()
-    jobs: list[_Job] = []
-    while True:
-        joining = islice(waiting, batch_size // size - len(jobs))
-        jobs += [_Job(environment.pose(each, galleries), new_plan() if new_plan else Plan(wave)) for each in joining]
-        if not jobs:
-            return
-        _sample_wave(policy, sampling, jobs, size)
-        yield from [job.plan.episodes for job in jobs if not job.plan.wanted()]
-        jobs = [job for job in jobs if job.plan.wanted()]
-
-
-def _sample_wave(policy: Policy, sampling: Sampling, jobs: list[_Job], size: int) -> None:
-    groups = [job.posed.episodes(len(job.plan.episodes), min(job.plan.wanted(), size)) for job in jobs]
-    size = max(map(len, groups))
-    engine = TransformersEngine(policy, sampling, [job.posed.prompt for job in jobs], size)
-    episodes = {row: each for index, group in enumerate(groups) for row, each in enumerate(group, index * size)}
-    unread = {row: Segment() for row in episodes}
-    while unread:
-        requests = {
-            row: Request(observation, episodes[row].max_turn_tokens, jobs[row // size].plan.watch())
-            for row, observation in unread.items()
-        }
-        observations = {row: episodes[row].take_turn(sample) for row, sample in engine.sample_turns(requests).items()}
-        unread = {row: observation for row, observation in observations.items() if observation is not None}
-    for job, group in zip(jobs, groups, strict=True):
-        job.plan.commit(group)
+    for question in questions:
+        try:
+            yield environment.pose(question, galleries)
+        except InputError as error:
+            if skip is None:
+                raise
+            skip(error)

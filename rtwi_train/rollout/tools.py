@@ -1,6 +1,7 @@
 """Describing tools to the model, and running its calls."""
 
 import inspect
+import logging
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,11 +12,13 @@ from rtwi_train.data.images import load_image
 from rtwi_train.errors import InputError
 from rtwi_train.models.family import Call, Schema
 from rtwi_train.plugins import Function, named_functions
-from rtwi_train.rollout.zoom import View, image_zoom_in_tool
+from rtwi_train.rollout.zoom import View, image_zoom_in_tool, zoom_by_pixels
 
 MAX_CALLS_A_TURN = 8
 MAX_ERROR_CHARACTERS = 200
 IMAGES = "images"  # a parameter of this name gets the conversation's images, and is hidden from the model
+
+_log = logging.getLogger(__name__)
 
 
 class Failure(NamedTuple):
@@ -23,8 +26,11 @@ class Failure(NamedTuple):
 
 
 class Toolbox:
-    def __init__(self, own_tools: Iterable[str | Function] = ()) -> None:
+    def __init__(self, own_tools: Iterable[str | Function] = (), boxes_in_pixels: bool = False) -> None:
         self._tools = named_functions([image_zoom_in_tool, *own_tools])
+        if boxes_in_pixels:
+            self._tools[image_zoom_in_tool.__name__] = zoom_by_pixels
+        self._reported: set[str] = set()
         self.names = list(self._tools)
         self.schemas = [_schema(name, tool) for name, tool in self._tools.items()]
         self._signatures = {name: inspect.signature(tool) for name, tool in self._tools.items()}
@@ -49,7 +55,13 @@ class Toolbox:
         signature = self._signatures[call.name]
         arguments = {**call.arguments, IMAGES: images} if IMAGES in signature.parameters else call.arguments
         signature.bind(**arguments)  # its errors do not mention Python's names
-        result = self._tools[call.name](**arguments)
+        try:
+            result = self._tools[call.name](**arguments)
+        except Exception as error:
+            if not isinstance(error, ValueError) and call.name not in self._reported:
+                self._reported.add(call.name)
+                _log.exception("The tool %s raised an error, which the model gets as its result", call.name)
+            raise
         if isinstance(result, Image):
             if not result.width or not result.height:
                 raise ValueError("the image is empty")

@@ -10,9 +10,11 @@ import torch
 from transformers import TrainingArguments
 from trl import GRPOConfig
 
+from rtwi_train.addresses import check_address
 from rtwi_train.errors import InputError
 from rtwi_train.models.loading import has_fast_bfloat16
 from rtwi_train.rewards import DEFAULT_WEIGHTS, SHAPINGS, Scores
+from rtwi_train.rollout.vllm_server import KEY_VARIABLE
 from rtwi_train.settings import DTYPES, Settings, overridden
 
 # What each of trl's losses averages over within one call. The last three divide by the whole batch's tokens.
@@ -29,14 +31,16 @@ _HONOURED_GRPO_OPTIONS = {
     *("loss_type", "epsilon", "epsilon_high", "delta", "importance_sampling_level", "mask_truncated_completions"),
     *("sapo_temperature_neg", "sapo_temperature_pos", "vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg"),
     *("vespo_lambda_neg", "beta", "use_bias_correction_kl", "sync_ref_model", "ref_model_mixup_alpha"),
-    "ref_model_sync_steps",
+    *("ref_model_sync_steps", "use_vllm", "vllm_server_base_url", "vllm_server_timeout"),
+    *(f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_min", "clip_max")),
 }
 _REFUSED_TRAINER_OPTIONS = (
-    *("eval_strategy", "eval_on_start", "do_eval", "do_predict", "load_best_model_at_end", "auto_find_batch_size"),
+    *("do_predict", "load_best_model_at_end", "auto_find_batch_size", "enable_jit_checkpoint"),
     *("label_smoothing_factor", "neftune_noise_alpha", "use_liger_kernel", "torch_compile", "torch_compile_backend"),
     *("torch_compile_mode", "fsdp", "parallelism_config", "remove_unused_columns", "train_sampling_strategy"),
     "include_num_input_tokens_seen",
 )
+_EVALUATION_OPTIONS = ("eval_strategy", "eval_on_start", "do_eval")
 _SAVED = " Default: as saved with the adapter or model, else as in docs/training.md."
 
 
@@ -55,6 +59,7 @@ class RunOptions:
     skip_bad_rows: bool = _option(False, "Report bad rows and go on without them.")
     dtype: str | None = _option(None, "Of the weights. Default: bfloat16 for LoRA under bf16, else float32.")
     use_peft: bool = _option(True, "Train a LoRA adapter; false trains the weights themselves.")
+    load_in_4bit: bool = _option(False, "QLoRA: hold the language model's weights in four bits.")
     lora_r: int = _option(16, "The rank of a new adapter.")
     lora_alpha: int = _option(32, "The scale of a new adapter.")
     train_vision: bool = _option(False, "Train the vision tower too. Images are then encoded again in every pass.")
@@ -74,14 +79,23 @@ class RunOptions:
     remove_unused_columns: bool = _option(False, "Not supported.")
     logging_steps: float = _option(10, "Log every this many steps.")
 
+    @property
+    def zero_stage(self: Any) -> int:
+        return self.deepspeed_plugin.zero_stage if self.deepspeed_plugin else 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Every checkpoint holds a pickle of the config, which must not hold a key."""
+        return {**vars(self), "hub_token": None}
+
     def _prepare(self: Any) -> None:
         self._refuse_changes(_REFUSED_TRAINER_OPTIONS)
         self._check_switches()
         overridden(Settings(), vars(self))
         self._check_choice("dtype", (None, *DTYPES))
         self._check_positive("lora_r", "lora_alpha", "per_device_train_batch_size", "gradient_accumulation_steps")
-        if self.adapter and not self.use_peft:
-            raise InputError("adapter needs use_peft: true")
+        for name in ("adapter", "load_in_4bit", "use_vllm"):
+            if getattr(self, name, None) and not self.use_peft:
+                raise InputError(f"{name} needs use_peft: true")
         if self.bf16 is None:
             self.bf16 = has_fast_bfloat16() and not self.fp16 and not self.use_cpu
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:
@@ -96,6 +110,8 @@ class RunOptions:
                 f"{self.n_gpu} GPUs are visible to one process. Use them all with `accelerate launch recipes/grpo.py` "
                 "(or recipes/sft.py), or choose one with CUDA_VISIBLE_DEVICES=0"
             )
+        if self.load_in_4bit and self.zero_stage == 3:
+            raise InputError("load_in_4bit cannot be sharded by ZeRO-3; use DDP or ZeRO-2")
         if (self.activation_checkpointing_kwargs or {}).get("use_reentrant"):
             raise InputError("use_reentrant is not supported: it drops the gradients of LoRA in the vision tower")
 
@@ -129,6 +145,7 @@ class ColdStartConfig(RunOptions, TrainingArguments):
 
     def __post_init__(self) -> None:
         self._prepare()
+        self._refuse_changes(_EVALUATION_OPTIONS)
         super().__post_init__()
         self._check_resolved()
 
@@ -149,7 +166,17 @@ class RTWIConfig(RunOptions, GRPOConfig):
     rollout_batch_size: int = _option(64, "Traces sampled at a time on each device.")
     trace_steps: int = _option(50, "Save some groups as a trace file every this many steps; 0 for never.")
     trace_groups: int = _option(4, "How many groups to save.")
+    max_refills: int = _option(0, "Dynamic sampling: how often to replace a batch's groups that have no advantage.")
+    mask_over_turn: bool = _option(False, "Leave traces that hit the turn or token limit out of the loss.")
+    eval_data: str | None = _option(None, "Questions to vote on every eval_steps steps; by default, at every save.")
+    eval_columns: list[str] | None = _option(None, "As columns, for eval_data.")
+    eval_limit: int | None = _option(None, "Use only the first questions of eval_data.")
+    eval_budget: int = _option(8, "Traces for each of those questions.")
     # Defaults that differ from trl's.
+    use_vllm: bool = _option(False, "Sample on a vLLM server. See docs/vllm.md.")
+    vllm_mode: str = _option("server", "Only server is supported.")
+    vllm_server_base_url: str = _option("http://127.0.0.1:8000", "The server; or several, with commas between.")
+    vllm_importance_sampling_mode: str = _option("token_truncate", "As in trl. Its default can zero whole long traces.")
     learning_rate: float | None = _option(None, "Default: 1e-5 for LoRA, 1e-6 for full fine-tuning.")
     scale_rewards: str = _option("none", "none, or group to divide advantages by the group's deviation.")
     disable_dropout: bool = _option(True, "Dropout would make the trained policy differ from the sampled one.")
@@ -169,6 +196,10 @@ class RTWIConfig(RunOptions, GRPOConfig):
             self.learning_rate = 1e-5 if self.use_peft else 1e-6
         self.reward_weights: list[float] | None = self.reward_weights or None
         self._check_groups_stay_whole()
+        self._check_vllm()
+        self._prepare_evaluation()
+        if type(self.max_refills) is not int or self.max_refills < 0:
+            raise InputError(f"max_refills must be a whole number, not {self.max_refills!r}")
         super().__post_init__()
         self._check_resolved()
         self._check_choice("shaping", SHAPINGS)
@@ -181,6 +212,32 @@ class RTWIConfig(RunOptions, GRPOConfig):
     @property
     def term_weights(self) -> dict[str, float]:
         return {name: getattr(self, f"{name}_weight") for name in DEFAULT_WEIGHTS}
+
+    @property
+    def steps_a_batch(self) -> int:
+        """How many updates learn from one sampled batch."""
+        return max(self.steps_per_generation * self.num_iterations // self.gradient_accumulation_steps, 1)
+
+    def _check_vllm(self) -> None:
+        modes = [f"{level}_{way}" for level in ("token", "sequence") for way in ("truncate", "mask")]
+        self._check_choice("vllm_importance_sampling_mode", modes)
+        for url in str(self.vllm_server_base_url).split(","):
+            check_address(url.strip(), "the vLLM server", KEY_VARIABLE)
+        if self.use_vllm and self.temperature != 1:
+            raise InputError("use_vllm needs temperature 1: only then are its raw log-probabilities the sampler's own")
+        if self.use_vllm and self.train_vision:
+            raise InputError("use_vllm cannot go with train_vision: the server would ignore LoRA on the vision tower")
+
+    def _prepare_evaluation(self: Any) -> None:
+        if not self.eval_data:
+            if self.eval_strategy not in ("no", False) or self.eval_on_start or self.do_eval or self.eval_steps:
+                raise InputError("evaluation during training needs eval_data")
+            return
+        self._check_positive("eval_budget", *["eval_limit"] * (self.eval_limit is not None))
+        if self.eval_strategy in ("no", False):
+            self.eval_strategy = "steps"
+        self.eval_steps = self.eval_steps or self.save_steps
+        self.per_device_eval_batch_size = self.num_generations  # unused, but trl checks it
 
     def _check_groups_stay_whole(self) -> None:
         batch, size = self.per_device_train_batch_size, self.num_generations

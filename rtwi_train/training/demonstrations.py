@@ -4,16 +4,19 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from rtwi_train.answers import is_correct, normalise
+from rtwi_train.data import DataSource
 from rtwi_train.errors import InputError
 from rtwi_train.models.family import Family
 from rtwi_train.question import Question
 from rtwi_train.rollout.episode import Environment, Episode
 from rtwi_train.rollout.sampling import Sample
 from rtwi_train.rollout.tools import MAX_CALLS_A_TURN
-from rtwi_train.rollout.zoom import box_for_call
+from rtwi_train.rollout.zoom import View, box_for_call
 from rtwi_train.trace import read_traces
+from rtwi_train.training.preparing import training_questions
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,13 @@ class Script:
 
     question: Question
     turns: Sequence[tuple[str, list[int]]] = ()
+
+
+def load_scripts(args: Any, data: DataSource | None) -> list[Script]:
+    questions = training_questions(args, data)
+    if args.traces:
+        return scripts_from_traces(questions, Path(args.traces))
+    return scripts_from_boxes(questions, args.data or "train_dataset")
 
 
 def scripts_from_boxes(questions: list[Question], source: str) -> list[Script]:
@@ -67,7 +77,7 @@ class Demonstrations:
         family, script = self._environment.family, self._scripts[index]
         posed = self._environment.pose(script.question, {})
         [episode] = posed.episodes(0, 1)
-        turns = script.turns or _zoom_and_answer(family, script.question, posed.gallery.source.size)
+        turns = script.turns or _zoom_and_answer(family, script.question, posed.gallery.view)
         for number, (text, ids) in enumerate(turns, 1):
             going_on = episode.take_turn(Sample(_turn_ids(family, text, ids))) is not None
             if going_on != (number < len(turns)):
@@ -78,9 +88,10 @@ class Demonstrations:
         return episode
 
 
-def _zoom_and_answer(family: Family, question: Question, size: tuple[int, int]) -> list[tuple[str, list[int]]]:
+def _zoom_and_answer(family: Family, question: Question, view: View) -> list[tuple[str, list[int]]]:
     answer = normalise(question.answer, question.options) if question.options else question.answer
-    replies = family.write_zooms([box_for_call(box, size) for box in question.boxes]), f"\\boxed{{{answer}}}"
+    boxes = [box_for_call(box, view.source.size, view.extent) for box in question.boxes]
+    replies = family.write_zooms(boxes), family.write_answer(answer)
     return [(family.write_reply(reply), []) for reply in replies]
 
 

@@ -4,13 +4,48 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from torch import Tensor
 
+from rtwi_train import ranks
 from rtwi_train.reliability import Stages
 from rtwi_train.rewards import Scores
+from rtwi_train.rollout.episode import Episode
 from rtwi_train.statistics import auroc, known_mean
 from rtwi_train.trace import Trace
+from rtwi_train.training.task import Groups
 
 Row = dict[str, float]
+
+
+def batch_metrics(first: Groups, final: Groups, k: int) -> Row:
+    """Over all ranks. They describe the first draw: the groups that dynamic sampling keeps are a biased sample."""
+    rows = [row for group in first for row in describe([episode.trace for episode in group], k)]
+    skipped, refilled = (not group for group in first), (new is not old for new, old in zip(final, first, strict=True))
+    tokens = sum(len(episode.prompt) + len(episode.suffix) for group in final for episode in group)
+    every, *counts = zip(*ranks.gather((rows, sum(skipped), sum(refilled), tokens, len(first))), strict=True)
+    skips, refills, all_tokens, asked = map(sum, counts)
+    metrics = summarise([row for own in every for row in own]) if any(every) else {}
+    return {**metrics, "skipped_questions": skips / asked, "refilled_groups": refills / asked, "num_tokens": all_tokens}
+
+
+class Gap:
+    """How far the trainer's log-probabilities are from those with which the tokens were drawn."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[float, float, int]] = []
+
+    def add(self, logps: Tensor, episodes: list[Episode]) -> None:
+        if drawn := [value for episode in episodes for value in episode.sampler_logprobs]:
+            gaps = (logps.detach() - logps.new_tensor(drawn)).abs()
+            self._parts.append((float(gaps.sum()), float(gaps.max()), len(gaps)))
+
+    def take(self) -> Row:
+        """Over all ranks, since the last call."""
+        parts, self._parts = [part for own in ranks.gather(self._parts) for part in own], []
+        if not parts:
+            return {}
+        sums, largest, counts = zip(*parts, strict=True)
+        return {"sampler_gap/mean": sum(sums) / sum(counts), "sampler_gap/max": max(largest)}
 
 
 def describe(group: list[Trace], k: int) -> list[Row]:

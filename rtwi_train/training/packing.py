@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rtwi_train import ranks
 from rtwi_train.models.attention import Spans
-from rtwi_train.models.policy import Policy
+from rtwi_train.models.policy import Policy, is_sharded
 from rtwi_train.models.segment import Segment
 from rtwi_train.rollout.episode import Episode
 
@@ -63,6 +64,7 @@ def score(policy: Policy, model: nn.Module, episodes: Sequence[Episode]) -> tupl
         np.concatenate(positions, axis=-1),
         Spans(spans, policy.device),
         read,
+        ranks.most if is_sharded(model) else int,
         shift_labels=torch.tensor([targets], device=policy.device),
         fused_lm_head=True,
     )

@@ -1,123 +1,149 @@
-"""What both trainers do around training: loading, guarding earlier results, and saving."""
+"""What both trainers do so that a run survives: whole saves, resuming, and stopping on all ranks together."""
 
-from collections.abc import Iterable
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig, PeftModel, get_peft_model
-from torch import nn
-from transformers import set_seed
+import torch
+from torch import Tensor
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import TrainOutput
 
-from rtwi_train.data import DataSource, load_questions
-from rtwi_train.errors import InputError
-from rtwi_train.files import checkpoints_with
-from rtwi_train.models.loading import base_model_of, load_adapter, load_model, load_processor
-from rtwi_train.models.policy import Policy, family_of, vision_parameters
-from rtwi_train.plugins import Function
-from rtwi_train.question import Question
+from rtwi_train import ranks
+from rtwi_train.errors import InputError, Terminated
+from rtwi_train.files import occupying
 from rtwi_train.rollout.episode import Environment
-from rtwi_train.rollout.tools import Toolbox
-from rtwi_train.settings import load_settings, overridden, save_settings
+from rtwi_train.settings import load_settings, save_settings
+from rtwi_train.training.checkpoints import DRAFTS, STATE, checkpoint_to_resume, keep_latest, saving
+from rtwi_train.training.termination import Termination
 
 
-def training_questions(args: Any, given: DataSource | None) -> list[Question]:
-    if given is None and not args.data:
-        raise InputError("no training data: set `data` in the config, or pass train_dataset")
-    return load_questions(args.data if given is None else given, args.columns or (), args.skip_bad_rows)
+class Run(Trainer):
+    """Comes first among the bases of both trainers."""
 
-
-def prepare_policy(
-    model: Any, args: Any, processor: Any, peft_config: Any, tools: Iterable[str | Function]
-) -> tuple[Policy, Environment]:
-    """The model to train, with the right parameters frozen, and the rules of its conversations."""
-    toolbox = Toolbox([*(args.tools or []), *tools])
-    adapter_base = args.adapter and base_model_of(args.adapter)
-    model = (args.model_name_or_path or adapter_base) if model is None else model
-    if model is None:
-        raise InputError("no model: set `model_name_or_path` or `adapter` in the config, or pass model")
-    if isinstance(model, PeftModel) and (args.adapter or peft_config):
-        raise InputError("the model already has an adapter, so neither `adapter` nor peft_config can be given")
-    named = isinstance(model, str | Path)
-    source = str(model) if named else model.config.name_or_path
-    settings = overridden(load_settings(args.adapter, source, tool_names=toolbox.names), vars(args))
-    set_seed(args.seed)
-    if named:
-        # Small updates vanish in 16-bit weights, so weights that are trained stay in float32.
-        model = load_model(source, args.dtype or ("bfloat16" if args.bf16 and args.use_peft else "float32"))
-    family_of(model.config)
-    policy = Policy(_make_trainable(model, args, peft_config), processor or load_processor(model))
-    return policy, Environment(policy.family, settings, toolbox)
-
-
-def _make_trainable(model: Any, args: Any, peft_config: Any) -> Any:
-    if isinstance(model, PeftModel):
-        if not any(parameter.requires_grad for parameter in model.parameters()):
-            raise InputError("the model's adapter is frozen; load it with is_trainable=True")
-        return model
-    if args.adapter:
-        return load_adapter(model, args.adapter, is_trainable=True)
-    if peft_config or args.use_peft:
-        return get_peft_model(model, peft_config or _lora_config(model, args))
-    for parameter in vision_parameters(model):
-        parameter.requires_grad_(args.train_vision)
-    return model
-
-
-def _lora_config(model: Any, args: Any) -> LoraConfig:
-    """LoRA on every linear layer of the backbone's language model, and of its vision tower if that is trained."""
-    frozen = () if args.train_vision else family_of(model.config).vision_modules
-    parts = {name: part for name, part in model.model.named_children() if name not in frozen}
-    leaves = {
-        name.rpartition(".")[2]
-        for part in parts.values()
-        for name, module in part.named_modules()
-        if isinstance(module, nn.Linear)
-    }
-    # `patch_embed.proj` shares its name with linear layers, but is a convolution.
-    pattern = rf"model\.({'|'.join(parts)})\.(?!patch_embed).*\.({'|'.join(sorted(leaves))})"
-    return LoraConfig(r=args.lora_r, lora_alpha=args.lora_alpha, target_modules=pattern)
-
-
-def checkpoint_to_resume(args: Any, resume: str | bool | None) -> str | None:
-    """Also refuses to write over another run."""
-    folder = Path(args.output_dir)
-    if resume in ("latest", "true", True):
-        # The trainer's state is written last, so a checkpoint without it was cut short.
-        whole = checkpoints_with(folder, "trainer_state.json")
-        if not whole:
-            raise InputError(f"{folder} has no whole checkpoint to resume from")
-        return str(whole[-1])
-    checkpoint = Path(str(resume)) if resume else None
-    if checkpoint and not (checkpoint / "trainer_state.json").exists():
-        raise InputError(f"{checkpoint} is not a whole checkpoint")
-    occupied = any(next(folder.glob(pattern), None) for pattern in ("checkpoint-*", "*.safetensors"))
-    if occupied and not (checkpoint and checkpoint.resolve().parent == folder.resolve()):
-        raise InputError(
-            f"{folder} already holds a run. Choose another output_dir, or continue with --resume_from_checkpoint latest"
-        )
-    return str(checkpoint) if checkpoint else None
-
-
-class Run:
-    """Mixed into both trainers."""
-
-    args: Any
     environment: Environment
 
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.termination = Termination()
+        self._saved_step = 0
+        self.add_callback(_Saves(self))
+
+    @property
+    def can_resume_here(self) -> bool:
+        """Whether a run that resumed from this step would go on as this one does."""
+        return True
+
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
-        resume = checkpoint_to_resume(self.args, resume_from_checkpoint or self.args.resume_from_checkpoint)
-        settings = self.environment.settings
+        with ExitStack() as stack:
+            with ranks.together():
+                if ranks.rank() == 0:
+                    stack.enter_context(occupying(Path(self.args.output_dir), "run"))
+                resume = self._checkpoint_to_resume(resume_from_checkpoint or self.args.resume_from_checkpoint)
+            stack.enter_context(self.termination.listening())
+            output: TrainOutput = super().train(resume, **kwargs)
+            with saving(Path(self.args.output_dir), self.args.should_save) as drafts:
+                if self.args.should_save:
+                    self.state.save_to_json(str(drafts / STATE))
+        return output
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        if folder.parent.name == DRAFTS:  # part of a checkpoint
+            return self._write_model(folder)
+        self._check_weights()
+        with saving(folder, self.args.should_save) as drafts:
+            self._write_model(drafts)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    @contextmanager
+    def keeping_progress(self) -> Iterator[None]:
+        """For a block that fails on all ranks or none, with the weights as the last step left them."""
+        try:
+            yield
+        except (Exception, Terminated) as error:
+            if self.state.global_step > self._saved_step and self.can_resume_here:
+                self._save_checkpoint(self.model_wrapped, None)
+            if self._saved_step and self.args.should_save:
+                cause = "SIGTERM" if isinstance(error, Terminated) else "an error"
+                print(
+                    f"Stopped by {cause}. Step {self._saved_step} is saved; go on with --resume_from_checkpoint latest",
+                    file=sys.stderr,
+                )
+            raise
+
+    def stop_if_asked(self) -> None:
+        """The step that has begun is given up: launchers kill their workers soon after SIGTERM."""
+        if self.can_resume_here and any(ranks.gather(self.termination.requested)):
+            with self.keeping_progress():
+                raise Terminated
+
+    def check_finite(self, loss: Tensor) -> Tensor:
+        """Before the backward pass, in which DeepSpeed may already step."""
+        if bad := [rank for rank, finite in enumerate(ranks.gather(bool(loss.isfinite()))) if not finite]:
+            raise InputError(
+                f"the loss of step {self.state.global_step + 1} is not finite on rank {bad[0]}, so it was not applied. "
+                "Go on from the last checkpoint, perhaps with a lower learning_rate"
+            )
+        return loss
+
+    def _checkpoint_to_resume(self, asked: str | bool | None) -> str | None:
+        resume, settings = checkpoint_to_resume(Path(self.args.output_dir), asked), self.environment.settings
         saved = vars(load_settings(resume, tool_names=self.environment.toolbox.names, default=settings))
         if changed := [f"{name} {value!r:.60}" for name, value in saved.items() if value != getattr(settings, name)]:
             raise InputError(
                 f"{resume} was trained with {', '.join(changed)}; to change that, start from it as `adapter`"
             )
-        output = super().train(resume, **kwargs)  # type: ignore[misc]
-        self.save_state()  # type: ignore[attr-defined]
-        return output
+        own = resume and Path(resume).resolve().parent == Path(self.args.output_dir).resolve()
+        self._saved_step = json.loads(Path(resume, STATE).read_bytes())["global_step"] if resume and own else 0
+        return resume
 
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+    def _write_model(self, folder: Path) -> None:
+        super().save_model(str(folder), _internal_call=True)
         if self.args.should_save:
-            folder = Path(output_dir or self.args.output_dir)
             save_settings(folder, self.environment.settings, self.environment.toolbox.names)
-        super().save_model(output_dir, *args, **kwargs)  # type: ignore[misc]
+
+    @torch.no_grad()
+    def _check_weights(self) -> None:
+        trained = (getattr(each, "ds_tensor", each) for each in self.model.parameters() if each.requires_grad)
+        if not all(ranks.gather(all(each.isfinite().all() for each in trained))):
+            raise InputError(
+                f"the weights after step {self.state.global_step} are not finite, so they were not saved. "
+                "Go on from the last checkpoint, perhaps with a lower learning_rate"
+            )
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder, step = Path(self.args.output_dir), self.state.global_step
+        if step == self._saved_step:
+            return
+        self._check_weights()
+        with saving(folder, self.args.should_save):
+            Trainer._save_checkpoint(self, model, trial)
+        self._saved_step = step
+        if self.args.push_to_hub:
+            Trainer._push_from_checkpoint(self, str(folder / f"checkpoint-{step}"))
+        if self.args.should_save and (self.args.save_total_limit or 0) > 0:
+            keep_latest(folder, self.args.save_total_limit)
+
+    def _get_output_dir(self, trial: Any) -> str:
+        """Where transformers writes a checkpoint."""
+        return str(Path(self.args.output_dir, DRAFTS))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Not while it is a draft."""
+
+
+class _Saves(TrainerCallback):
+    """Moves each save to the next step that a run can resume from."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._due = run, False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        due = self._due or control.should_save
+        control.should_save = due and (self._run.can_resume_here or control.should_training_stop)
+        self._due = due and not control.should_save

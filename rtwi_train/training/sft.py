@@ -1,27 +1,27 @@
 """The cold start: supervised training on demonstrations, so that GRPO has something to reward."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer
 from trl.trainer.utils import add_fused_lm_head
 
+from rtwi_train import ranks
 from rtwi_train.data import DataSource
 from rtwi_train.models.policy import without_peft
 from rtwi_train.plugins import Function
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.training.config import ColdStartConfig
-from rtwi_train.training.demonstrations import Demonstrations, scripts_from_boxes, scripts_from_traces
+from rtwi_train.training.demonstrations import Demonstrations, load_scripts
 from rtwi_train.training.packing import score
-from rtwi_train.training.run import Run, prepare_policy, training_questions
+from rtwi_train.training.preparing import chosen_model, prepare_environment, prepare_policy
+from rtwi_train.training.run import Run
 
 Batch = dict[str, list[Episode]]
 
 
-class ColdStartTrainer(Run, Trainer):
+class ColdStartTrainer(Run):
     """Each argument that is left out comes from `args`. The loss is the mean over an update's demonstrated tokens."""
 
     loss_is_scaled_for_ga = True
@@ -38,12 +38,11 @@ class ColdStartTrainer(Run, Trainer):
         optimizers: tuple[Any, Any] = (None, None),
     ) -> None:
         args = args or ColdStartConfig()
-        questions = training_questions(args, train_dataset)
-        if args.traces:
-            scripts = scripts_from_traces(questions, Path(args.traces))
-        else:
-            scripts = scripts_from_boxes(questions, args.data or "train_dataset")
-        self.policy, self.environment = prepare_policy(model, args, processing_class, peft_config, tools)
+        with ranks.together():
+            scripts = load_scripts(args, train_dataset)
+            model = chosen_model(model, args)
+            self.environment = prepare_environment(model, args, processing_class, tools)
+        self.policy = prepare_policy(model, args, self.environment.family, peft_config)
         add_fused_lm_head(without_peft(self.policy.model))
         super().__init__(
             model=self.policy.model,
@@ -58,14 +57,16 @@ class ColdStartTrainer(Run, Trainer):
     def get_batch_samples(
         self, batches: Iterator[Batch], count: int, device: torch.device
     ) -> tuple[list[Batch], Tensor]:
-        taken, _ = super().get_batch_samples(batches, count, device)
+        self.stop_if_asked()
+        with self.keeping_progress(), ranks.together():
+            taken, _ = super().get_batch_samples(batches, count, device)
         tokens = sum(len(episode.sampled) for batch in taken for episode in batch["episodes"])
         # The mean over ranks, because their gradients are averaged.
         return taken, self.accelerator.gather(torch.tensor([float(tokens)], device=device)).mean()
 
     def compute_loss(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor, **kwargs: Any) -> Tensor:
         logps, _ = score(self.policy, model, inputs["episodes"])
-        return -logps.sum() / num_items_in_batch
+        return self.check_finite(-logps.sum() / num_items_in_batch)
 
 
 def _collate(episodes: list[Episode]) -> Batch:
