@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import tiny
 import torch
@@ -97,7 +98,11 @@ def main(mode, root, out):
     trainer.add_callback(Sigterm())
     results["sigterm"] = failure(trainer)
     finish(sampling("terminated", **options), "latest")
-    results["bf16"] = finish(sampling("bf16", bf16=True, max_steps=1)).state.log_history
+    with mock.patch("transformers.training_args.is_torch_bf16_gpu_available"):
+        trainer = finish(sampling("bf16", bf16=True, max_steps=1))
+    results["bf16"] = trainer.state.log_history
+    rotary = trainer.model.get_decoder().rotary_emb
+    results["dtypes"] = [str(each.dtype) for each in (trainer.model.lm_head.weight, rotary.inv_freq)]
 
     def fails_on_rank_1(group):
         return tiny.variety(group) if trainer.state.global_step == 0 or dist.get_rank() == 0 else 1 / 0

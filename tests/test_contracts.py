@@ -15,11 +15,24 @@ def test_trls_loss_reads_only_the_inputs_that_we_give_or_never_need():
     """training/grpo.py builds these inputs, and sends its episodes through `images`."""
     source = inspect.getsource(GRPOTrainer._compute_loss)
     ours = {"prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "advantages", "num_items_in_batch"}
-    ours |= {"images", "old_per_token_logps", "ref_per_token_logps"}
-    unused = {"tool_mask", "sampling_mask", "sampling_per_token_logps"}
+    ours |= {"images", "old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"}
+    unused = {"tool_mask", "sampling_mask"}
     assert set(re.findall(r'inputs(?:\[|\.get\()"(\w+)"', source)) == ours | unused
     assert source.count("self._get_per_token_logps_and_entropies(") == 1
     assert 'images=inputs.get("images")' in source
+
+
+def test_trls_loss_talks_to_other_ranks_only_for_its_metrics():
+    """training/grpo.py keeps `gather` and `reduce` local. The rest belongs to options that are refused."""
+    used = set(re.findall(r"self\.accelerator\.(\w+)", inspect.getsource(GRPOTrainer._compute_loss)))
+    assert used == {"gather", "reduce", "gather_for_metrics", "sync_gradients", "num_processes", "device"}
+
+
+def test_a_checkpoint_is_written_where_we_say_and_pushed_only_through_one_method():
+    """training/run.py has it written aside."""
+    source = inspect.getsource(Trainer._save_checkpoint)
+    assert "run_dir = self._get_output_dir(trial=trial)" in source and "args.output_dir" not in source
+    assert "self._push_from_checkpoint(output_dir)" in source
 
 
 def test_the_training_step_that_we_call_for_each_pass_leaves_the_loss_unscaled():

@@ -69,6 +69,7 @@ def test_sampling_and_evaluation_with_uneven_turns(run, root):
     assert [entry["eval_questions"] for entry in seen["log"] if "eval_rtwi" in entry] == [3, 3]
     assert sorted(group[0].qid for group in read_groups(out / "unbroken/eval/step-000002.jsonl")) == ["q0", "q1", "q2"]
     assert 1e-5 < seen["bf16"][0]["sampler_gap/mean"] < 0.05
+    assert seen["dtypes"] == ["torch.bfloat16", "torch.float32"]  # rounded frequencies would move far positions
     for name in ("unbroken", "bf16"):
         model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(root / "model"), out / name)
         assert all(value.any() for key, value in model.named_parameters() if "lora_" in key)

@@ -228,7 +228,7 @@ def scripted_trainer(folder, out, count=2, unanimous=(), **options):
 
 def variety(group):
     """Gives a random model something to learn."""
-    return [sum(trace.token_ids) % 5 for trace in group]
+    return [sum(trace.token_ids) % 97 / 20 for trace in group]
 
 
 def sampling_trainer(folder, out, asked=None, terms=(variety,), **options):

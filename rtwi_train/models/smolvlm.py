@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor
+from transformers import MODEL_MAPPING
 
 from rtwi_train.models.family import Call, Family, Message, Schema, fit_grid, message, read_json, system_messages
 from rtwi_train.models.segment import Picture, Segment
@@ -29,6 +30,8 @@ class SmolVLM(Family):
 
     def __init__(self, config: Any, processor: Any) -> None:
         super().__init__(config, processor)
+        # Imports the language model's class now. One that is first imported under ZeRO-3's loader is left broken.
+        MODEL_MAPPING[type(config.text_config)]
         self._unit: int = config.vision_config.patch_size * config.scale_factor
         self._tile: int = config.vision_config.image_size
 

@@ -81,7 +81,7 @@ class RTWITrainer(Run, GRPOTrainer):
             attention.install(self.accelerator.unwrap_model(self.ref_model))
         self._micro_batches: list[list[Pass]] = []
         self._micro_step, self._seconds = 0, 0.0
-        self._watchdog, self._gap = Watchdog(), monitor.Gap()
+        self._watchdog = Watchdog()
 
     @property
     def can_resume_here(self) -> bool:
@@ -133,12 +133,28 @@ class RTWITrainer(Run, GRPOTrainer):
         return loss
 
     def compute_loss(self, model: nn.Module, inputs: Pass, *args: Any, **kwargs: Any) -> Tensor:
-        loss = inputs["share"] * super().compute_loss(model, inputs, *args, **kwargs)
-        if gap := self._gap.take():
-            self._record(gap)
-            if self.use_vllm:
-                check_server_gap(gap["sampler_gap/mean"])
-        return self.check_finite(loss)
+        with self._alone() as logged:
+            loss = inputs["share"] * super().compute_loss(model, inputs, *args, **kwargs)
+        self.check_finite(loss)
+        mask, logps = inputs["completion_mask"], inputs.get("old_per_token_logps", self._latest_logps)
+        own = {name: values[0] for name, values in logged.items()}
+        own |= monitor.sampler_gap(logps, inputs["sampling_per_token_logps"], mask)
+        self._record(metrics := monitor.pass_metrics(own, int(mask.sum())))
+        if self.use_vllm:
+            check_server_gap(metrics.get("sampler_gap/mean", 0))
+        return loss
+
+    @contextmanager
+    def _alone(self) -> Iterator[dict[str, list[float]]]:
+        """For its metrics, trl's loss gathers a value a row from each rank, and ranks differ in their rows."""
+        accelerator, metrics = self.accelerator, self._metrics["train"]
+        accelerator.gather = accelerator.reduce = lambda own, **_: own
+        self._metrics["train"] = defaultdict(list)
+        try:
+            yield self._metrics["train"]
+        finally:
+            del accelerator.gather, accelerator.reduce
+            self._metrics["train"] = metrics
 
     def _prepare_inputs(self, inputs: Pass) -> Pass:
         return inputs
@@ -148,14 +164,8 @@ class RTWITrainer(Run, GRPOTrainer):
     ) -> tuple[Tensor, Tensor, None]:
         """trl's loss hands `images` to this method unread, so it carries the episodes."""
         logps, entropies = self._score(model, images)
-        if not self._reuses_batches:
-            self._gap.add(logps, images)
+        self._latest_logps = _by_trace(logps.detach(), images)
         return _by_trace(logps, images), _by_trace(entropies, images), None
-
-    @property
-    def _reuses_batches(self) -> bool:
-        """Whether the weights move between sampling a batch and some of its passes."""
-        return self.args.steps_a_batch > 1
 
     def _score(self, model: nn.Module, episodes: list[Episode]) -> tuple[Tensor, Tensor]:
         with self.accelerator.autocast():
@@ -220,10 +230,8 @@ class RTWITrainer(Run, GRPOTrainer):
             "images": episodes,
             "share": pack.share,
         }
-        if self._reuses_batches:
-            logps = self._score(self.model, episodes)[0]
-            self._gap.add(logps, episodes)
-            inputs["old_per_token_logps"] = _by_trace(logps, episodes)
+        if self.args.steps_a_batch > 1:  # the weights will have moved by the time some of these passes run
+            inputs["old_per_token_logps"] = _by_trace(self._score(self.model, episodes)[0], episodes)
         if self.beta:
             inputs["ref_per_token_logps"] = _by_trace(self._reference_logps(episodes), episodes)
         return inputs
@@ -236,9 +244,6 @@ class RTWITrainer(Run, GRPOTrainer):
 
     def _run_passes(self, model: nn.Module, passes: list[Pass]) -> Tensor:
         loss, ends_step = torch.zeros((), device=self.args.device), self.accelerator.sync_gradients
-        metrics = self._metrics["train"]
-        if not any(ranks.gather(bool(passes[0]["share"]))):  # trl would log zeros for an idle pass
-            self._metrics["train"] = defaultdict(list)
         for one in passes:
             self.stop_if_asked()
             # Only the last pass may synchronise: DeepSpeed steps the optimizer whenever one does.
@@ -246,7 +251,6 @@ class RTWITrainer(Run, GRPOTrainer):
             self.accelerator.sync_gradients = ends_step and last
             with nullcontext() if last or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
                 loss += Trainer.training_step(self, model, one)
-        self._metrics["train"] = metrics
         return loss
 
     def _record(self, metrics: dict[str, float]) -> None:

@@ -9,7 +9,6 @@ from torch import Tensor
 from rtwi_train import ranks
 from rtwi_train.reliability import Stages
 from rtwi_train.rewards import Scores
-from rtwi_train.rollout.episode import Episode
 from rtwi_train.statistics import auroc, known_mean
 from rtwi_train.trace import Trace
 from rtwi_train.training.task import Groups
@@ -28,24 +27,21 @@ def batch_metrics(first: Groups, final: Groups, k: int) -> Row:
     return {**metrics, "skipped_questions": skips / asked, "refilled_groups": refills / asked, "num_tokens": all_tokens}
 
 
-class Gap:
+def pass_metrics(own: Row, tokens: int) -> Row:
+    """Over the ranks whose pass had any tokens. A name's ending says whether it is a mean or an extreme."""
+    rows = [(row, count) for row, count in ranks.gather((own, tokens)) if count]
+    metrics = {}
+    for name in dict.fromkeys(name for row, _ in rows for name in row):
+        values, weights = zip(*((row[name], count) for row, count in rows if name in row), strict=True)
+        extreme = {"min": min, "max": max}.get(name[-3:])
+        metrics[name] = extreme(values) if extreme else float(np.average(values, weights=weights))
+    return metrics
+
+
+def sampler_gap(logps: Tensor, drawn: Tensor, mask: Tensor) -> Row:
     """How far the trainer's log-probabilities are from those with which the tokens were drawn."""
-
-    def __init__(self) -> None:
-        self._parts: list[tuple[float, float, int]] = []
-
-    def add(self, logps: Tensor, episodes: list[Episode]) -> None:
-        if drawn := [value for episode in episodes for value in episode.sampler_logprobs]:
-            gaps = (logps.detach() - logps.new_tensor(drawn)).abs()
-            self._parts.append((float(gaps.sum()), float(gaps.max()), len(gaps)))
-
-    def take(self) -> Row:
-        """Over all ranks, since the last call."""
-        parts, self._parts = [part for own in ranks.gather(self._parts) for part in own], []
-        if not parts:
-            return {}
-        sums, largest, counts = zip(*parts, strict=True)
-        return {"sampler_gap/mean": sum(sums) / sum(counts), "sampler_gap/max": max(largest)}
+    gaps = (logps - drawn)[mask.bool() & ~drawn.isnan()].abs()
+    return {"sampler_gap/mean": gaps.mean().item(), "sampler_gap/max": gaps.max().item()} if len(gaps) else {}
 
 
 def describe(group: list[Trace], k: int) -> list[Row]:

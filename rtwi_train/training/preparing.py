@@ -12,7 +12,7 @@ from rtwi_train.data import DataSource, load_questions
 from rtwi_train.errors import InputError
 from rtwi_train.models.family import Family
 from rtwi_train.models.loading import base_model_of, four_bit, load_adapter, load_family, load_model
-from rtwi_train.models.policy import Policy, vision_parameters
+from rtwi_train.models.policy import Policy, vision_parameters, without_peft
 from rtwi_train.plugins import Function
 from rtwi_train.question import Question
 from rtwi_train.rollout.episode import Environment
@@ -57,6 +57,9 @@ def prepare_policy(model: Any, args: Any, family: Family, peft_config: Any) -> P
         model = load_model(model, dtype, **quantised)
     elif args.load_in_4bit:
         raise InputError("load_in_4bit needs the model's name, not a loaded model")
+    if args.zero_stage == 3:
+        # Its loader notes renamings that it did not apply. Saving would undo them, to names that nothing loads.
+        without_peft(model)._weight_conversions = None
     return Policy(_make_trainable(model, args, family, peft_config), family)
 
 

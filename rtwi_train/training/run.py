@@ -50,6 +50,12 @@ class Run(Trainer):
                     self.state.save_to_json(str(drafts / STATE))
         return output
 
+    def get_batch_samples(self, batches: Iterator[Any], count: int, device: torch.device) -> tuple[list[Any], Any]:
+        if self.state.global_step >= self.state.max_steps:  # resumed at its end, transformers would take one more step
+            self.control.should_training_stop = True
+            return [], None
+        return super().get_batch_samples(batches, count, device)
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)
         if folder.parent.name == DRAFTS:  # part of a checkpoint
