@@ -18,8 +18,9 @@ def gradients(model):
 
 @pytest.mark.parametrize("train_vision", [False, True], ids=["frozen-vision", "trained-vision"])
 @pytest.mark.parametrize("checkpointing", ["off", "on"])
-def test_packed_pass_equals_plain_passes(any_folder, tmp_path, checkpointing, train_vision):
+def test_packed_pass_equals_plain_passes(any_folder, tmp_path, checkpointing, train_vision, monkeypatch):
     folder = any_folder
+    monkeypatch.setattr("rtwi_train.models.attention.QUERY_BLOCK", 16)
     trainer = tiny.scripted_trainer(folder, tmp_path, train_vision=train_vision)
     trainer.model.save_pretrained(tmp_path)
     plain = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(folder), tmp_path, is_trainable=True)

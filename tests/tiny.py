@@ -161,7 +161,7 @@ def scripts(family):
 
 
 def begin(environment, asked, size):
-    return [environment.pose(question, {}).episodes(0, size) for question in asked]
+    return [environment.pose(question).episodes(0, size) for question in asked]
 
 
 def scripted_groups(environment, asked, unanimous=()):

@@ -16,6 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 NAME = "rtwi_shared_prefix"
+QUERY_BLOCK = 256
 
 # (layer, query, key, value, scale) -> output. Tensors are [tokens, heads, head size].
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -61,8 +62,13 @@ class Spans:
 
 def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """The queries are the last of the keys' tokens. Tensors are [batch, heads, tokens, head size]."""
-    mask = causal_lower_right(query.size(2), key.size(2))
-    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+    end, outputs = key.size(2) - query.size(2), []
+    # After a context, the CPU's kernel works through what is masked too, so it gets the queries in blocks.
+    for block in query.chunk(max(query.size(2) // QUERY_BLOCK, 1), 2) if end and query.is_cpu else [query]:
+        end += block.size(2)
+        seen, mask = (key[:, :, :end], value[:, :, :end]), causal_lower_right(block.size(2), end)
+        outputs.append(scaled_dot_product_attention(block, *seen, mask, scale=scale, enable_gqa=True))
+    return torch.cat(outputs, 2) if outputs[1:] else outputs[0]
 
 
 def install(model: Any) -> None:

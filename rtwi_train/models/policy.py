@@ -80,7 +80,8 @@ class Policy:
         features = {picture: picture.features for picture in pictures if picture.features}
         batches = self.family.batches([picture for picture in dict.fromkeys(pictures) if picture not in features])
         idle = [[self.family.blank_picture()] for _ in range(most(len(batches)) - len(batches))]
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.reuses_features):
+        learning = torch.is_grad_enabled() and not self.reuses_features
+        with torch.inference_mode(False), torch.set_grad_enabled(learning):  # features may be kept for the update
             for batch in batches + idle:
                 features.update(zip(batch, self.family.encode(backbone, batch), strict=True))
         if self.reuses_features:

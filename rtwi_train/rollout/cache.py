@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ class SharedCache:
         self._grid = len(prompt_lengths), group_size
         self._lines, self._members = np.indices(self._grid).reshape(2, -1)  # of each row
         self._lengths = np.zeros(len(self._lines), dtype=np.int64)
+        self._capacity = 0  # tokens a row
         # By layer. The first axis is keys, then values.
         self._prompts: dict[int, Tensor] = {}  # [2, line, head, token, head size]
         self._own: dict[int, Tensor] = {}  # [2, line, head, member, token, head size]
@@ -63,10 +63,11 @@ class SharedCache:
                 (line, self._members[row], tokens)
             )
         alike = {shape: self._tensors(*zip(*each, strict=True)) for shape, each in by_shape.items()}
-        longest = int(self._lengths[rows].max())
+        self._reserve(int(self._lengths[rows].max()))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            own, output = self._write(layer, cells, longest, key, value), torch.empty_like(query)
+            own, output = self._own[layer], torch.empty_like(query)
+            own[:, cells[0], :, cells[1], cells[2]] = torch.stack([key, value], 1)
             for (shared, length, _), (lines, members, tokens) in alike.items():
                 prompt = self._prompts[layer][:, :, :, :shared][:, lines]
                 seen = torch.cat([prompt, own[..., :length, :][:, lines, :, members].transpose(0, 1)], -2)
@@ -76,16 +77,42 @@ class SharedCache:
         return attend
 
     def decode(self, rows: Sequence[int]) -> Attend:
-        """For one more token of each of `rows`."""
-        lines, members = self._lines[rows], self._members[rows]
-        cells = self._tensors(lines, members, self._lengths[rows])
+        """For one more token of each of `rows`.
+
+        A group's queries meet their prompt in one matrix product, and each row's own tokens in another.
+        """
+        (groups, members), heads, size = self._grid, self._prompts[0].size(2), self._prompts[0].size(4)
         self._lengths[rows] += 1
-        lengths = np.zeros(self._grid, dtype=np.int64)
-        lengths[lines, members] = self._lengths[rows]
-        shared = self._prompt_lengths[: self._grid[0]]
-        padding = np.arange(shared.max()) >= shared[:, None], np.arange(lengths.max()) >= lengths[..., None]
-        masks = [self._tensors(mask)[0].unsqueeze(1).unsqueeze(-2) if mask.any() else None for mask in padding]
-        return partial(self._decode, cells, int(shared.max()), int(lengths.max()), masks)
+        lengths, shared = np.zeros(self._grid, dtype=np.int64), self._prompt_lengths[:groups]
+        lengths[self._lines[rows], self._members[rows]] = self._lengths[rows]
+        width, longest = int(shared.max()), int(lengths.max())
+        self._reserve(longest)
+        cells = (self._lines[rows, None] * heads + np.arange(heads)) * members + self._members[rows, None]
+        places, slots = self._tensors(cells.ravel(), (cells * self._capacity + self._lengths[rows, None] - 1).ravel())
+        padding = np.arange(width) >= shared[:, None, None], np.arange(longest) >= lengths[..., None]
+        shared_padding, own_padding = (
+            self._tensors(each[:, None, :, None])[0] if each.any() else None for each in padding
+        )
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            store = (
+                self._own[layer].view(2, -1, size).index_copy_(1, slots, torch.stack([key, value]).view(2, -1, size))
+            )
+            own_keys, own_values = store.view(2, -1, self._capacity, size)[:, :, :longest]
+            keys, values = self._prompts[layer].flatten(1, 2)[:, : groups * heads, :width]
+            grid = query.new_zeros(len(own_keys), query.size(1) // heads, size)
+            grid.index_copy_(0, places, (query * scale).reshape(len(places), -1, size))
+            scores = torch.bmm(grid.view(len(keys), -1, size), keys.mT).view(len(grid), -1, width)
+            own_scores = torch.bmm(grid, own_keys.mT)
+            for part, mask in ((scores, shared_padding), (own_scores, own_padding)):
+                if mask is not None:
+                    part.view(groups, heads, members, *part.shape[1:]).masked_fill_(mask, -torch.inf)
+            weights = torch.cat([scores, own_scores], -1).softmax(-1)
+            weights, own_weights = weights.to(values.dtype).split_with_sizes([width, longest], -1)
+            output = torch.bmm(weights.view(len(keys), -1, width), values).view_as(grid)
+            return output.baddbmm_(own_weights, own_values).index_select(0, places).view(query.shape)
+
+        return attend
 
     def keep(self, rows: Sequence[int]) -> None:
         """All other rows are over. Once that frees a quarter of the grid, close the gaps."""
@@ -105,41 +132,15 @@ class SharedCache:
             self._prompt_lengths, self._group_lines = self._prompt_lengths[order], order.argsort()[self._group_lines]
         self._lines[rows], self._members[rows], self._grid = lines, members, grid
 
-    def _decode(
-        self,
-        cells: list[Tensor],
-        width: int,
-        longest: int,
-        masks: list[Tensor | None],
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-    ) -> Tensor:
-        """A group's queries meet their prompt in one matrix product, and each row's own tokens in another."""
-        (groups, members), (_, heads, size) = self._grid, key.shape
-        own = self._write(layer, cells, longest, key, value)[..., :longest, :]
-        prompt = self._prompts[layer][:, :groups, :, :width]
-        grid = query.new_zeros(groups, heads, members, query.size(1) // heads, size)
-        grid[cells[0], :, cells[1]] = (query * scale).unflatten(1, (heads, -1))
-        scores = [grid.flatten(2, 3) @ prompt[0].mT, grid @ own[0].mT]
-        for part, mask in zip(scores, masks, strict=True):
-            if mask is not None:
-                part.masked_fill_(mask, -torch.inf)
-        weights = torch.cat([scores[0], scores[1].flatten(2, 3)], -1).softmax(-1, dtype=torch.float32).to(value.dtype)
-        output = (weights[..., :width] @ prompt[1]).view_as(grid) + weights[..., width:].view_as(scores[1]) @ own[1]
-        return output[cells[0], :, cells[1]].flatten(1, 2)
-
-    def _write(self, layer: int, cells: list[Tensor], longest: int, key: Tensor, value: Tensor) -> Tensor:
-        own, (_, heads, size) = self._own.get(layer), key.shape
-        if own is None or own.size(4) < longest:
-            grown = key.new_zeros(2, self._grid[0], heads, self._grid[1], longest * 5 // 4 + SPARE_TOKENS, size)
-            if own is not None:
-                grown[..., : own.size(4), :] = own
-            own = self._own[layer] = grown
-        own[:, cells[0], :, cells[1], cells[2]] = torch.stack([key, value], 1)
-        return own
+    def _reserve(self, tokens: int) -> None:
+        if tokens > self._capacity:
+            held, self._capacity = self._capacity, tokens * 5 // 4 + SPARE_TOKENS
+            for layer, prompts in self._prompts.items():
+                (groups, members), heads, size = self._grid, prompts.size(2), prompts.size(4)
+                grown = prompts.new_zeros(2, groups, heads, members, self._capacity, size)
+                if held:
+                    grown[..., :held, :] = self._own[layer]
+                self._own[layer] = grown
 
     def _prompt_store(self, layer: int, key: Tensor) -> Tensor:
         if layer not in self._prompts:

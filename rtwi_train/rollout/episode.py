@@ -1,6 +1,5 @@
 """The rules of one conversation: prompts, calls, observations, limits and stop reasons."""
 
-from collections.abc import Hashable, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -31,10 +30,11 @@ class Environment:
         schemas = self.toolbox.schemas if self.settings.describe_tools and self.control != NO_TOOL else []
         return self.family.prompt_template(self.settings.system_prompt, schemas)
 
-    def pose(self, question: Question, galleries: MutableMapping[Hashable, "Gallery"]) -> "Posed":
-        """Questions about one image share its pictures, through `galleries`."""
-        key = question.image if isinstance(question.image, Hashable) else id(question.image)
-        gallery = galleries[key] = galleries.get(key) or Gallery(self, question_image(question))
+    def gallery(self, question: Question) -> "Gallery":
+        return Gallery(self, question_image(question))
+
+    def pose(self, question: Question, gallery: "Gallery | None" = None) -> "Posed":
+        gallery = gallery or self.gallery(question)
         prompt = self.family.fill(self._prompt_template, [gallery.overview, question.text])
         if len(prompt) >= self.family.context_length:
             raise InputError(

@@ -15,6 +15,7 @@ from rtwi_train.errors import InputError
 from rtwi_train.models.attention import Attend
 from rtwi_train.models.policy import Policy
 from rtwi_train.models.segment import Segment
+from rtwi_train.models.shortcuts import Shortcuts
 from rtwi_train.rollout.cache import SharedCache
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.rollout.sampling import DECIMALS, Sample, Sampling, Watch, draw, measure
@@ -41,6 +42,7 @@ class LocalEngine:
         self._policy, self._sampling, self.batch_size = policy, sampling, batch_size
         self._banned = torch.tensor(policy.family.banned_ids, device=policy.device)
         self._position_axes = policy.family.positions(Segment(), 0)[0].shape[:-1]
+        self._shortcuts = Shortcuts(policy.model, sampling=True)
         self.close()
 
     @property
@@ -53,15 +55,16 @@ class LocalEngine:
         else:
             self._starting[episode] = watch
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def collect(self) -> list[tuple[Episode, Sample]]:
-        self._between_turns = {}
-        if self._starting:
-            self._start_batch()
-        self._rows.sort(key=lambda row: row.index)
-        self._cache.keep([row.index for row in self._rows])
-        while not self._between_turns:
-            self._step()
+        self._between_turns.clear()
+        with self._shortcuts:
+            if self._starting:
+                self._start_batch()
+            self._rows.sort(key=lambda row: row.index)
+            self._cache.keep([row.index for row in self._rows])
+            while not self._between_turns:
+                self._step()
         return [(episode, row.sample) for episode, row in self._between_turns.items()]
 
     def close(self) -> None:

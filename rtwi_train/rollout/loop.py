@@ -1,18 +1,15 @@
 """The turn loop. Each trace goes on as soon as its own turn ends."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from weakref import WeakValueDictionary
 
-from rtwi_train.errors import InputError
 from rtwi_train.question import Question
 from rtwi_train.rollout.engine import Engine
-from rtwi_train.rollout.episode import Environment, Episode, Gallery, Posed
+from rtwi_train.rollout.episode import Environment, Episode, Posed
+from rtwi_train.rollout.posing import Skip, pose_ahead
 from rtwi_train.rollout.sampling import Watch
-
-Skip = Callable[[InputError], None]
 
 
 class Plan:
@@ -53,10 +50,11 @@ def roll_out(
 
     A question that cannot be posed is an error, unless `skip` takes it.
     """
-    fresh = (_Job(posed, new_plan() if new_plan else Plan(wave)) for posed in _pose(environment, questions, skip))
+    posed = pose_ahead(environment, questions, skip)
+    fresh = (_Job(each, new_plan() if new_plan else Plan(wave)) for each in posed)
     size, unfinished = min(wave, engine.batch_size), deque[_Job]()
     running: dict[Episode, _Job] = {}
-    with closing(engine):
+    with closing(engine), closing(posed):
         while True:
             while engine.room >= size and (job := unfinished.popleft() if unfinished else next(fresh, None)):
                 job.wave = job.posed.episodes(len(job.plan.episodes), min(job.plan.wanted(), size))
@@ -76,14 +74,3 @@ def roll_out(
                         unfinished.append(job)
                     else:
                         yield job.plan.episodes
-
-
-def _pose(environment: Environment, questions: Iterable[Question], skip: Skip | None) -> Iterator[Posed]:
-    galleries: MutableMapping[Hashable, Gallery] = WeakValueDictionary()
-    for question in questions:
-        try:
-            yield environment.pose(question, galleries)
-        except InputError as error:
-            if skip is None:
-                raise
-            skip(error)

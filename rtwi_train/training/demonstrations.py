@@ -75,7 +75,7 @@ class Demonstrations:
 
     def __getitem__(self, index: int) -> Episode:
         family, script = self._environment.family, self._scripts[index]
-        posed = self._environment.pose(script.question, {})
+        posed = self._environment.pose(script.question)
         [episode] = posed.episodes(0, 1)
         turns = script.turns or _zoom_and_answer(family, script.question, posed.gallery.view)
         for number, (text, ids) in enumerate(turns, 1):

@@ -75,7 +75,7 @@ def _steps(args: RTWIConfig | ColdStartConfig, an_epoch: int) -> str:
 
 
 def _with_box(environment: Environment, question: Question) -> Question:
-    width, height = environment.pose(question, {}).gallery.source.size
+    width, height = environment.pose(question).gallery.source.size
     return replace(question, boxes=question.boxes[:1] or [[0, 0, width / 4, height / 4]])
 
 

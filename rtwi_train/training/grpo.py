@@ -250,7 +250,7 @@ class RTWITrainer(Run, GRPOTrainer):
             last = one is passes[-1]
             self.accelerator.sync_gradients = ends_step and last
             with nullcontext() if last or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
-                loss += Trainer.training_step(self, model, one)
+                loss += super().training_step(model, one)
         return loss
 
     def _record(self, metrics: dict[str, float]) -> None:

@@ -30,11 +30,16 @@ def plan_packs(groups: Sequence[list[Episode]], args: Any, environment: Environm
     # Without a KL term, a trace with no advantage has no gradient.
     useful = [each for each in episodes if loss_tokens(each, args) and (args.beta or each.trace.advantage)]
     packs = []
-    for own in split_by_tokens(useful, args.max_tokens_per_pass):
+    # Largest first: the ranks wait for each other after every pass.
+    for own in sorted(split_by_tokens(useful, args.max_tokens_per_pass), key=_tokens, reverse=True):
         tokens, all_tokens = (sum(loss_tokens(each, args) for each in part) for part in (own, episodes))
         shares = {"traces": len(own) / args.per_device_train_batch_size, "tokens": tokens / all_tokens, None: 1.0}
         packs.append(Pack(own, shares[LOSS_UNITS[args.loss_type]]))
     return packs + [Pack([_idle_episode(environment)], 0.0) for _ in range(max(ranks.most(len(packs)), 1) - len(packs))]
+
+
+def _tokens(pack: list[Episode]) -> int:
+    return sum(map(len, {episode.prompt for episode in pack})) + sum(len(episode.suffix) for episode in pack)
 
 
 def _idle_episode(environment: Environment) -> Episode:
@@ -42,7 +47,7 @@ def _idle_episode(environment: Environment) -> Episode:
     bare = replace(
         environment, settings=replace(environment.settings, system_prompt="", describe_tools=False, max_pixels=1)
     )
-    [episode] = bare.pose(Question("idle", Image.new("RGB", (1, 1)), "?", ""), {}).episodes(0, 1)
+    [episode] = bare.pose(Question("idle", Image.new("RGB", (1, 1)), "?", "")).episodes(0, 1)
     episode.take_turn(Sample([environment.family.end_of_turn_id] * 2))
     episode.trace.advantage = 0.0
     return episode

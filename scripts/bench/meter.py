@@ -1,0 +1,117 @@
+"""What both sides share and are measured by."""
+
+import resource
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import PrinterCallback, TrainerCallback
+
+from bench.workload import Workload, dtype_name
+from rtwi_train.models.loading import load_model
+
+PHASES = ("rollout_vision", "rollout", "update_vision", "update")  # the second and the last without the vision tower
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_megabytes() -> int:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() // 10**6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 // 10**6
+
+
+def lora_model(work: Workload) -> Any:
+    """With B not zero, so that every gradient says something."""
+    model = load_model(work.model, dtype_name())
+    frozen = ("lm_head", *(() if work.train_vision else work.family.vision_modules))
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    targets = [name for name in linear if set(name.split(".")).isdisjoint(frozen)]
+    torch.manual_seed(0)
+    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=targets))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=1e-3)
+    return model
+
+
+def shared_options(work: Workload) -> dict[str, Any]:
+    return {
+        "output_dir": str(work.folder / "run"),
+        "learning_rate": 1e-6,
+        "activation_checkpointing": work.checkpointing,
+        "bf16": dtype_name() == "bfloat16",
+        "use_cpu": not torch.cuda.is_available(),
+        "save_strategy": "no",
+        "logging_steps": 1,
+        "disable_tqdm": True,
+    }
+
+
+def grpo_options(work: Workload) -> dict[str, Any]:
+    return shared_options(work) | {
+        "num_generations": work.group_size,
+        "max_steps": (1 + work.repeats) * work.iterations,
+        "num_iterations": work.iterations,
+        "beta": work.beta,
+        "scale_rewards": "none",
+        "shuffle_dataset": False,
+    }
+
+
+class Meter(TrainerCallback):
+    """Seconds by phase, from the end of the first batch's last step to the end of the run."""
+
+    def __init__(self, work: Workload, model: Any) -> None:
+        self._work, self._phase, self._since = work, "update", now()
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._gradient: Any = 0
+        for name in work.family.vision_modules:
+            tower = getattr(model.get_base_model().model, name)
+            tower.register_forward_pre_hook(lambda *_: self._enter(self._phase + "_vision"))
+            tower.register_forward_hook(lambda *_: self._enter(self._phase.removesuffix("_vision")))
+
+    def as_rollout(self, sample: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any) -> Any:
+            self._enter("rollout")
+            result = sample(*args)
+            self._enter("update")
+            return result
+
+        return timed
+
+    def run(self, trainer: Any) -> dict[str, Any]:
+        trainer.remove_callback(PrinterCallback)
+        trainer.add_callback(self)
+        trainer.train()
+        seconds = {phase: self._seconds[phase] / self._work.repeats for phase in PHASES}
+        return {
+            "seconds": {**seconds, "total": sum(seconds.values())},
+            "peak_mb": peak_megabytes(),
+            "check": self._gradient.numpy(),
+        }
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if state.global_step >= self._work.iterations:
+            self._enter(self._phase)
+            self._gradient += torch.cat(
+                [each.grad.flatten().float().cpu() for each in model.parameters() if each.requires_grad]
+            )
+            self._since = now()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._enter("update")
+        if state.global_step == self._work.iterations:
+            self._seconds.clear()
+
+    def _enter(self, phase: str) -> None:
+        moment = now()
+        self._seconds[self._phase] += moment - self._since
+        self._phase, self._since = phase, moment

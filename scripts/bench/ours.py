@@ -1,0 +1,70 @@
+"""rtwi-train's side. Only the choice of tokens is forced: they are still drawn and measured."""
+
+import json
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bench.meter import Meter, grpo_options, lora_model, now, peak_megabytes, shared_options
+from bench.workload import Workload
+from rtwi_train import ColdStartConfig, ColdStartTrainer, RTWIConfig, RTWITrainer
+from rtwi_train.cli import main
+from rtwi_train.rollout.local import LocalEngine, Row
+from rtwi_train.trace import read_traces
+
+
+def grpo(work: Workload) -> dict[str, Any]:
+    _force_scripts(work)
+    size = work.questions * work.group_size
+    args = RTWIConfig(**grpo_options(work), **vars(work.settings), per_device_train_batch_size=size, shaping="none")
+    meter = Meter(work, model := lora_model(work))
+    trainer: Any = RTWITrainer(model, args, work.asked())
+    trainer.sample_groups = meter.as_rollout(trainer.sample_groups)
+    return meter.run(trainer)
+
+
+def sft(work: Workload) -> dict[str, Any]:
+    options = {**shared_options(work), **vars(work.settings), "max_steps": 1 + work.repeats}
+    args = ColdStartConfig(**options, per_device_train_batch_size=work.questions)
+    args.train_sampling_strategy = "sequential"
+    model = lora_model(work)
+    return Meter(work, model).run(ColdStartTrainer(model, args, work.asked()))
+
+
+def evaluation(work: Workload) -> dict[str, Any]:
+    """The whole command, from loading the model to writing the report."""
+    _force_scripts(work)
+    rows = [json.dumps({**vars(each), "image": str(each.image)}) for each in work.asked()[work.batch : -work.batch]]
+    (work.folder / "questions.jsonl").write_text("\n".join(rows))
+    settings = {**vars(work.settings), "budget": work.group_size, "model": work.model}
+    (work.folder / "eval.yaml").write_text(json.dumps(settings))
+    started = now()
+    main(
+        [
+            "eval",
+            str(work.folder / "eval.yaml"),
+            "--data",
+            str(work.folder / "questions.jsonl"),
+            "--out",
+            str(work.folder / "out"),
+        ]
+    )
+    seconds = {"total": (now() - started) / work.repeats}
+    traces = sorted(read_traces(work.folder / "out/traces.jsonl"), key=lambda trace: (int(trace.qid), trace.idx))
+    return {"seconds": seconds, "peak_mb": peak_megabytes(), "check": np.concatenate([each.logprob for each in traces])}
+
+
+def _force_scripts(work: Workload) -> None:
+    draw, script = LocalEngine.draw, cache(work.script)
+
+    def forced(engine: LocalEngine, logits: Tensor, rows: list[Row]) -> Tensor:
+        draw(engine, logits, rows)
+        turns = [script(int(trace.qid), trace.idx)[len(trace.turns)] for trace in (row.episode.trace for row in rows)]
+        return torch.tensor(
+            [turn[len(row.sample.ids)] for turn, row in zip(turns, rows, strict=True)], device=logits.device
+        )
+
+    LocalEngine.draw = forced  # type: ignore[method-assign, assignment]

@@ -1,0 +1,147 @@
+#!/usr/bin/env python
+"""Times whole optimizer steps, rollout included, beside stock trl's, and checks that the two updates agree.
+
+Each side runs in a fresh process, on a GPU if there is one. docs/performance.md explains the method.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import fields
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rtwi_train.cli.options import positive
+
+WORKS = {"grpo": "grpo", "sft": "sft", "eval": "evaluation"}
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}  # of the relative difference between the two sides' results
+
+
+def main() -> None:
+    args = _parser().parse_args()
+    os.environ |= {"TRL_EXPERIMENTAL_SILENCE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    # Each process is forked from one that has only imported, which finds `bench` through the environment alone.
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    multiprocessing.set_forkserver_preload(["bench.floors", "bench.ours", "bench.stock"])
+    from bench.workload import SHAPES, Workload
+
+    agreed = True
+    with tempfile.TemporaryDirectory() as root:
+        model = str(Path(root, "model")) if args.model in SHAPES else args.model
+        if args.model in SHAPES:
+            _apart("workload.save_random_model", args.model, Path(model))
+        for side in args.sides:
+            own = {"model": model, "folder": Path(tempfile.mkdtemp(dir=root)), "side": side}
+            given = vars(args) | own | {"source_side": args.source_side or side}
+            work = Workload(**{item.name: given[item.name] for item in fields(Workload)})
+            work.save_images()
+            line = {"side": side, **_compare(work, args)}
+            agreed &= line.get("agree", True)
+            print(json.dumps(line) if args.jsonl else _describe(line), flush=True)
+    if not agreed:
+        sys.exit("The two sides' results differ, so their times do not compare.")
+
+
+def _compare(work: Any, args: argparse.Namespace) -> dict[str, Any]:
+    dtype, name = _apart("workload.dtype_name"), WORKS[args.work]
+    ours = _apart(f"ours.{name}", work, ranks=work.ranks)
+    ours_result, line = ours.pop("check"), {"dtype": dtype, "ours": ours}
+    if name == "grpo" and not (work.beta or work.train_vision or work.iterations > 1 or work.ranks > 1):
+        ours["floor_seconds"] = _apart("floors.floor_seconds", work)
+    if args.ours_only:
+        return line
+    size = args.micro_batch or (_apart("stock.best_micro_batch", work) if name == "grpo" else work.questions)
+    stock = _apart(f"stock.{name}", work, size, ranks=work.ranks) | (
+        {} if name == "evaluation" else {"micro_batch": size}
+    )
+    stock_result, mine, theirs = stock.pop("check"), ours["seconds"], stock["seconds"]
+    difference = float(np.linalg.norm(ours_result - stock_result) / np.linalg.norm(stock_result))
+    if name == "grpo":
+        # With rollouts on a server, our update has to encode the images itself.
+        update = mine["update"] + (mine["update_vision"] or mine["rollout_vision"])
+        line["update_speedup"] = (theirs["update"] + theirs["update_vision"]) / update
+    agreement = {"difference": difference, "agree": difference < TOLERANCES[dtype]}
+    return {"speedup": theirs["total"] / mine["total"], **line, "stock": stock, **agreement}
+
+
+def _describe(line: dict[str, Any]) -> str:
+    rows = [f"{line['side']} px, {line['dtype']}"]
+    if "stock" in line:
+        update = f"; the update alone {line['update_speedup']:.1f}x" if "update_speedup" in line else ""
+        rows[0] += f": {line['speedup']:.1f}x{update}. The results differ by {line['difference']:.0e}"
+    for name in ("ours", "stock"):
+        if side := line.get(name):
+            batch = f", micro-batch {side['micro_batch']}" if "micro_batch" in side else ""
+            rows.append(f"  {name}: {_phases(side['seconds'])}; peak {side['peak_mb']:,} MB{batch}")
+    floors = line["ours"].get("floor_seconds")
+    return "\n".join(rows + ([f"  floor: {_phases(floors)}"] if floors else []))
+
+
+def _phases(seconds: dict[str, float]) -> str:
+    return ", ".join(f"{phase} {value:.2f} s" for phase, value in seconds.items() if value)
+
+
+def _apart(function: str, *arguments: Any, ranks: int = 1) -> Any:
+    """What a function of `bench` returns on the first of `ranks` fresh processes."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with ProcessPoolExecutor(ranks, multiprocessing.get_context("forkserver")) as pool:
+        futures = [pool.submit(_as_rank, function, arguments, rank, ranks, port) for rank in range(ranks)]
+        first, *_ = (each.result() for each in futures)
+    return first
+
+
+def _as_rank(function: str, arguments: tuple[Any, ...], rank: int, ranks: int, port: int) -> Any:
+    import torch
+
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print, and standard output is for the results
+    if ranks > 1:
+        places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_PORT": port}
+        os.environ |= {name: str(value) for name, value in places.items()} | {"MASTER_ADDR": "127.0.0.1"}
+        torch.set_num_threads(threads := max(torch.get_num_threads() // ranks, 1))
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+    module, name = function.split(".")
+    call: Callable[..., Any] = getattr(import_module(f"bench.{module}"), name)
+    return call(*arguments)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--sides", nargs="+", type=positive, default=[512, 1024, 2048], help="of the overview")
+    parser.add_argument("--jsonl", action="store_true", help="print a line of JSON for each side")
+    parser.add_argument("--work", choices=WORKS, default="grpo", help="a training step, or `rtwi eval`")
+    parser.add_argument("--model", default="tiny", help="tiny, 2b or 8b for a random Qwen3-VL; or a folder or Hub id")
+    parser.add_argument("--image", type=Path, help="a photograph, in place of noise")
+    for flag, default, text in (
+        ("--repeats", 1, "timed batches, after one small one"),
+        ("--group-size", 8, "traces a question"),
+        ("--questions", 1, "in a batch, on each rank"),
+        ("--turns", 2, "in a trace; all but the last bring a crop"),
+        ("--turn-tokens", 128, "sampled in a turn"),
+        ("--crop", 512, "a crop's side"),
+        ("--source-side", None, "of the image file, if it is larger than the overview"),
+        ("--iterations", 1, "updates on each batch"),
+        ("--ranks", 1, "processes, under DDP"),
+        ("--micro-batch", None, "the baseline's, in place of a search for its best"),
+    ):
+        parser.add_argument(flag, type=positive, default=default, help=text)
+    parser.add_argument("--uneven", action="store_true", help="turns have from a tenth to all of --turn-tokens")
+    parser.add_argument("--beta", type=float, default=0.0, help="the KL term's weight")
+    parser.add_argument("--train-vision", action="store_true", help="LoRA on the vision tower too")
+    parser.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True, help="of activations")
+    parser.add_argument("--ours-only", action="store_true", help="leave out the baseline")
+    return parser
+
+
+if __name__ == "__main__":
+    main()
