@@ -72,6 +72,16 @@ def test_qwen25_speaks_deepeyes_dialect(folders):
     assert "<|im_start|>user\n<tool_response><|vision_start|><|image_pad|><|vision_end|>" in written
 
 
+def test_a_template_that_drops_a_tools_image_is_refused(folders):
+    episode, family = begin(folders["qwen"])
+    template = family.processor.chat_template
+    family.processor.chat_template = (
+        "{%- set messages = messages | rejectattr('role', 'eq', 'tool') | list %}" + template
+    )
+    with pytest.raises(InputError, match="shows 0 of 1 images"):
+        tiny.say(episode, family, tiny.call(family, bbox_2d=[0, 0, 500, 500]))
+
+
 def test_small_smolvlm_pictures_have_as_many_features_as_placeholders(folders):
     policy, _ = tiny.load(folders["smol"])
     limits = [(32 * 32, 1), (64 * 64, 4), (128 * 128, 20), (32 * 32, 1)]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from peft import PeftModel
 from transformers import AutoModelForImageTextToText
 
+from rtwi_train import RTWIConfig
 from rtwi_train.models.segment import Segment
 from rtwi_train.training.packing import score, split_by_tokens
 
@@ -42,6 +43,18 @@ def test_packed_pass_equals_plain_passes(any_folder, tmp_path, checkpointing, tr
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=0)
     assert any("vis" in name for name in gradients(plain)) == train_vision
     tiny.assert_close(gradients(trainer.model), gradients(plain))
+
+
+def test_the_update_never_holds_logits_for_all_tokens(tmp_path):
+    vocabulary, (model, processor) = 150_000, tiny.qwen()
+    model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    args = RTWIConfig(output_dir=str(tmp_path), **tiny.SETTINGS, **tiny.STEP)
+    trainer = tiny.ScriptedTrainer(model, args, tiny.questions(2), processor)
+    episodes = trainer.sample_groups(tiny.questions(1))[0]
+    with torch.profiler.profile(profile_memory=True) as profile:
+        score(trainer.policy, trainer.model, episodes)[0].sum().backward()
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    assert 0 < largest < 4 * vocabulary * sum(len(episode.sampled) for episode in episodes) / 2
 
 
 def test_without_a_layout_the_model_is_unchanged(folder):
