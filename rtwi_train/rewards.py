@@ -1,6 +1,7 @@
 """Named, weighted reward terms over a group of traces. docs/method.md has the formulas."""
 
 import math
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from rtwi_train.reliability import ENTROPY_TOKENS, Stages
 from rtwi_train.trace import Trace
 
 Term = Callable[[list[Trace]], Sequence[float]]
-Shaping = Callable[[np.ndarray, np.ndarray, float], np.ndarray]
+# From a row of values for each score, and which traces are right, to a row for each term.
+Shaping = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 DEFAULT_WEIGHTS = {"correctness": 1.0, "mining": 0.1, "reasoning": 0.1, "leap": 0.05, "tool": 0.0}
 RANK_MARGIN = 0.1  # scores this far apart count as fully ordered
@@ -38,26 +40,38 @@ class Scores(NamedTuple):
 _LOWEST = Scores(mining=-MAX_ENTROPY, reasoning=-MAX_ENTROPY, leap=0.0)
 
 
-def _agreement(scores: np.ndarray, correct: np.ndarray, lowest: float) -> np.ndarray:
+def _agreement(scores: np.ndarray, correct: np.ndarray) -> np.ndarray:
     """Pays a right trace for ranking high in its group, and a wrong one for ranking low."""
-    term, scored = np.zeros(len(scores)), ~np.isnan(scores)
-    if (count := scored.sum()) >= 2:
-        own, right = scores[scored], correct[scored]
-        rank = np.clip((own[:, None] - own) / RANK_MARGIN, -1, 1).sum(axis=1) / (count - 1)
-        term[scored] = count / len(scores) * (right - right.mean()) * rank
-    return term
+    terms = np.zeros_like(scores)
+    for term, values in zip(terms, scores, strict=True):
+        scored = ~np.isnan(values)
+        if (count := scored.sum()) >= 2:
+            own, right = values[scored], correct[scored]
+            rank = np.clip((own[:, None] - own) / RANK_MARGIN, -1, 1).sum(axis=1) / (count - 1)
+            term[scored] = count / len(values) * (right - right.mean()) * rank
+    return terms
 
 
-def _bonus(scores: np.ndarray, correct: np.ndarray, lowest: float) -> np.ndarray:
+def _shuffled(scores: np.ndarray, correct: np.ndarray) -> np.ndarray:
+    """A control: agreement, after traces that have the same kinds of score have swapped them at random."""
+    # Seeded by the scores, so that a resumed run repeats it and the sampler's random numbers are left alone.
+    rng = np.random.default_rng(zlib.crc32(np.nan_to_num(scores).tobytes()))
+    missing, order = np.isnan(scores).sum(axis=0), np.arange(len(correct))
+    for count in np.unique(missing):
+        order[missing == count] = rng.permutation(order[missing == count])
+    return _agreement(scores[:, order], correct)
+
+
+def _bonus(scores: np.ndarray, correct: np.ndarray) -> np.ndarray:
     """Pays right traces their score, mapped onto 0 to 1."""
-    return correct * np.nan_to_num(np.clip((scores - lowest) / MAX_ENTROPY, 0, 1))
+    return correct * np.nan_to_num(np.clip((scores - np.array(_LOWEST)[:, None]) / MAX_ENTROPY, 0, 1))
 
 
-def _none(scores: np.ndarray, correct: np.ndarray, lowest: float) -> np.ndarray:
-    return np.zeros(len(scores))
+def _none(scores: np.ndarray, correct: np.ndarray) -> np.ndarray:
+    return np.zeros_like(scores)
 
 
-SHAPINGS: dict[str, Shaping] = {"agreement": _agreement, "bonus": _bonus, "none": _none}
+SHAPINGS: dict[str, Shaping] = {"agreement": _agreement, "bonus": _bonus, "none": _none, "shuffled": _shuffled}
 
 
 @dataclass(frozen=True)
@@ -71,10 +85,9 @@ class Reward:
     def terms(self, group: list[Trace]) -> dict[str, np.ndarray]:
         correct = np.array([is_correct(trace) for trace in group], dtype=float)
         scores = np.array([Scores.of(trace, self.k) for trace in group]).T
-        shaped = zip(Scores._fields, scores, _LOWEST, strict=True)
         return {
             "correctness": correct,
-            **{name: SHAPINGS[self.shaping](values, correct, lowest) for name, values, lowest in shaped},
+            **dict(zip(Scores._fields, SHAPINGS[self.shaping](scores, correct), strict=True)),
             "tool": correct * [trace.zoomed for trace in group],
             **{name: _run_own_term(name, term, group) for name, term in self.own_terms.items()},
         }

@@ -112,3 +112,31 @@ def test_own_terms_are_weighted_and_checked():
     for bad in ([1.0], [1.0, math.nan], [1.0, None], None):
         with pytest.raises(InputError, match="length must return one finite number"):
             replace(reward, own_terms={"length": lambda _, bad=bad: bad}).assign(group)
+
+
+@given(groups)
+def test_the_shuffled_control_keeps_the_signs_of_the_advantages(group):
+    assert np.sign(advantages(group, Reward(shaping="shuffled"))).tolist() == np.sign(advantages(group)).tolist()
+
+
+def test_the_shuffled_control_forgets_whose_scores_they_are():
+    rng, terms = np.random.default_rng(0), {"agreement": [], "shuffled": []}
+    for _ in range(200):
+        # Right traces are always the more reliable ones, in both stages.
+        levels = [(entropy + rng.uniform(0, 0.01), answer) for entropy, answer in zip(range(4), "AABB", strict=True)]
+        group = [make_trace([entropy / 2], [entropy / 2], answer=answer) for entropy, answer in levels]
+        for shaping, own in terms.items():
+            own.append([Reward(shaping=shaping).terms(group)[name] for name in ("mining", "reasoning")])
+    real, shuffled = (np.array(own) for own in terms.values())
+    assert real.mean() == pytest.approx(1 / 3)
+    assert np.abs(shuffled.mean(axis=0)).max() < 0.08
+    assert np.sort(np.abs(shuffled)) == pytest.approx(np.sort(np.abs(real)))
+    assert shuffled[:, 0] == pytest.approx(shuffled[:, 1])  # a trace's scores move together
+
+
+@given(groups)
+def test_the_shuffled_control_repeats_and_gives_no_trace_a_score_that_it_lacks(group):
+    first, second = (Reward(shaping="shuffled").terms(group) for _ in range(2))
+    for name in Scores._fields:
+        assert first[name].tolist() == second[name].tolist()
+        assert not first[name][[math.isnan(getattr(Scores.of(trace, 16), name)) for trace in group]].any()
