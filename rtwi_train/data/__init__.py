@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 from rtwi_train.data.benchmarks import BENCHMARKS
+from rtwi_train.data.pairs import Pairs
 from rtwi_train.data.rows import Columns, Reading
 from rtwi_train.data.signs import Signs
 from rtwi_train.data.tables import arrow_table, read_table
@@ -19,6 +20,7 @@ from rtwi_train.question import Question
 
 DataSource = str | os.PathLike[str] | Iterable[Question | Mapping[str, Any]]
 
+BUILT_IN = {"signs": Signs, "pairs": Pairs}
 MAX_PROBLEMS_SHOWN = 20
 ORIGIN_FILE = "data.json"
 
@@ -43,11 +45,11 @@ def is_published_flaw(source: DataSource, reading: Reading) -> bool:
 
 
 def read_source(source: DataSource, columns: Sequence[str] = ()) -> Reading:
-    """From a file, `NAME[:FOLDER]` of a benchmark, `hub:ID[,name=value]`, `signs[:name=value,...]`, or rows."""
+    """From a file, `NAME[:FOLDER]` of a benchmark, `hub:ID[,name=value]`, a built-in task likewise, or rows."""
     kind, argument = _split(source)
     reading, names = Reading(), Columns(columns)
-    if kind == "signs":
-        questions = Signs(**_options(kind, argument, get_type_hints(Signs))).questions()
+    if kind in BUILT_IN:
+        questions = BUILT_IN[kind](**_options(kind, argument, get_type_hints(Signs))).questions()
         reading.questions = {question.id: question for question in questions}
     elif kind == "hub":
         name, _, rest = argument.partition(",")

@@ -13,6 +13,8 @@ from rtwi_train.data.images import IMAGE_ERRORS, image_size, load_image
 from rtwi_train.errors import InputError
 from rtwi_train.question import Question
 
+Place = tuple[int, int]
+
 QUESTION = "Which digit is on the red sign?"
 LEVELS = ("easy", "medium", "hard")
 # These are in thousandths of the image's side.
@@ -41,26 +43,33 @@ class Signs:
     read: str = "all"
     backgrounds: str = ""  # a folder of photographs
 
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
     def __post_init__(self) -> None:
         allowed = {"split": ("train", "dev", "test"), "find": (*LEVELS, "all"), "read": (*LEVELS, "all")}
-        for name, values in allowed.items():
-            if getattr(self, name) not in values:
-                raise InputError(f"signs: {name} must be one of {', '.join(values)}, not {getattr(self, name)!r}")
+        for option, values in allowed.items():
+            if (given := getattr(self, option)) not in values:
+                raise InputError(f"{self.name}: {option} must be one of {', '.join(values)}, not {given!r}")
         if not 1 <= self.count <= 1_000_000 or not 640 <= self.size <= 8192:
-            raise InputError("signs: count must be from 1 to 1,000,000 and size from 640 to 8192")
+            raise InputError(f"{self.name}: count must be from 1 to 1,000,000 and size from 640 to 8192")
 
     def questions(self) -> list[Question]:
-        photos = _list_photos(Path(self.backgrounds).absolute()) if self.backgrounds else ()
-        return [self._question(f"signs-{self.split}-{self.seed}-{index}", photos) for index in range(self.count)]
+        photos = _list_photos(self.name, Path(self.backgrounds).absolute()) if self.backgrounds else ()
+        names = (f"{self.name}-{self.split}-{self.seed}-{index}" for index in range(self.count))
+        return [self._question(name, self._scene(random.Random(name), photos)) for name in names]
 
-    def _question(self, name: str, photos: tuple[Path, ...]) -> Question:
-        rng = random.Random(name)
-        digit, (x, y) = rng.randrange(10), rng.choice(PLACES)
+    def _scene(self, rng: random.Random, photos: tuple[Path, ...]) -> "Scene":
+        digit, place = rng.randrange(10), rng.choice(PLACES)
         find, read = (rng.randrange(3) if level == "all" else LEVELS.index(level) for level in (self.find, self.read))
+        return Scene(rng.getrandbits(64), self.size, digit, place, find, read, photos)
+
+    def _question(self, name: str, scene: "Scene") -> Question:
         radius = max(PLATE_SIDE, self.size / 40) / 2
-        box = [centre * self.size / 1000 + side * radius for side in (-1, 1) for centre in (x, y)]
-        scene = Scene(rng.getrandbits(64), self.size, digit, (x, y), find, read, photos)
-        return Question(name, scene, QUESTION, str(digit), (), f"find-{LEVELS[find]}/read-{LEVELS[read]}", [box])
+        boxes = [[centre * self.size / 1000 + side * radius for side in (-1, 1) for centre in at] for at in scene.cues]
+        category = f"find-{LEVELS[scene.find]}/read-{LEVELS[scene.read]}"
+        return Question(name, scene, scene.question, str(scene.answer), (), category, boxes)
 
 
 @dataclass(frozen=True)
@@ -70,10 +79,20 @@ class Scene:
     seed: int
     size: int
     digit: int
-    place: tuple[int, int]
+    place: Place
     find: int
     read: int
     photos: tuple[Path, ...]
+
+    question = QUESTION
+
+    @property
+    def answer(self) -> int:
+        return self.digit
+
+    @property
+    def cues(self) -> list[Place]:
+        return [self.place]
 
     def __call__(self) -> Image.Image:
         rng = random.Random(self.seed)
@@ -92,7 +111,7 @@ class Scene:
         left, top = (rng.uniform(0, extent - side) for extent in photo.size)
         return photo.resize((self.size, self.size), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
 
-    def _draw_sign(self, image: Image.Image, rng: random.Random, at: tuple[int, int], hue: float, digit: int) -> None:
+    def _draw_sign(self, image: Image.Image, rng: random.Random, at: Place, hue: float, digit: int | None) -> None:
         draw, scale = ImageDraw.Draw(image), self.size / 1000
         centre = (at[0] * scale, at[1] * scale)
         draw.circle(centre, SIGN_RADIUS * scale, _colour(hue, rng.uniform(0.85, 1), rng.uniform(0.8, 1)))
@@ -100,13 +119,13 @@ class Scene:
         image.paste(plate, (round(centre[0] - plate.width / 2), round(centre[1] - plate.height / 2)))
 
 
-def _plate(digit: int, font_size: int, darkness: float, rng: random.Random) -> Image.Image:
-    """A digit on a blotchy plate. Blotches of the digit's own size hide what would survive shrinking."""
+def _plate(digit: int | None, font_size: int, darkness: float, rng: random.Random) -> Image.Image:
+    """A digit, or none, on a blotchy plate. Blotches of the digit's own size hide what would survive shrinking."""
     noise = np.random.default_rng(rng.getrandbits(64))
     blotches = Image.fromarray(noise.normal(0, 20, BLOTCHES).astype(np.float32)).resize(
         (PLATE_SIDE, PLATE_SIDE), LANCZOS
     )
-    shade = 170 + np.asarray(blotches) - 200 * darkness * _glyph(digit, font_size)
+    shade = 170 + np.asarray(blotches) - (0 if digit is None else 200 * darkness * _glyph(digit, font_size))
     return Image.fromarray(shade.clip(0, 255).astype(np.uint8))
 
 
@@ -126,15 +145,15 @@ def _colour(hue: float, saturation: float, value: float) -> tuple[int, ...]:
     return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(hue / 360 % 1, saturation, value))
 
 
-def _list_photos(folder: Path) -> tuple[Path, ...]:
+def _list_photos(task: str, folder: Path) -> tuple[Path, ...]:
     photos = tuple(sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in PHOTO_SUFFIXES))
     if not photos:
-        raise InputError(f"signs: the folder {folder} has no {', '.join(PHOTO_SUFFIXES)} files")
+        raise InputError(f"{task}: the folder {folder} has no {', '.join(PHOTO_SUFFIXES)} files")
     for photo in photos:
         try:
             image_size(photo)
         except IMAGE_ERRORS as error:
-            raise InputError(f"signs: cannot read {photo}: {error}") from None
+            raise InputError(f"{task}: cannot read {photo}: {error}") from None
     return photos
 
 
