@@ -1,0 +1,21 @@
+"""Training with little on the screen, for commands that train several times."""
+
+from typing import Any
+
+from transformers import ProgressCallback
+
+
+def train_and_save(trainer: Any) -> None:
+    trainer.remove_callback(ProgressCallback)
+    trainer.add_callback(_BriefProgress())
+    trainer.train()
+    trainer.save_model()
+
+
+class _BriefProgress(ProgressCallback):
+    """A few figures beside the bar, in place of a line of all of them."""
+
+    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        shown = {"right": "rewards/correctness/mean", "zoomed": "tools/rate"} if "reward" in logs else {"loss": "loss"}
+        if self.training_bar and (figures := {label: f"{logs[n]:.2f}" for label, n in shown.items() if n in logs}):
+            self.training_bar.set_postfix(figures)
