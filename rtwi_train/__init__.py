@@ -10,6 +10,8 @@ from rtwi_train.trace import Trace
 
 if TYPE_CHECKING:
     from rtwi_train.reasoner import Reasoner
+    from rtwi_train.rtap.config import RTAPConfig
+    from rtwi_train.rtap.trainer import RTAPTrainer
     from rtwi_train.training.config import ColdStartConfig, RTWIConfig
     from rtwi_train.training.grpo import RTWITrainer
     from rtwi_train.training.sft import ColdStartTrainer
@@ -19,6 +21,8 @@ __all__ = [
     "ColdStartTrainer",
     "InputError",
     "Question",
+    "RTAPConfig",
+    "RTAPTrainer",
     "RTWIConfig",
     "RTWITrainer",
     "Reasoner",
@@ -32,6 +36,8 @@ _LAZY = {
     "RTWIConfig": "training.config",
     "RTWITrainer": "training.grpo",
     "ColdStartTrainer": "training.sft",
+    "RTAPConfig": "rtap.config",
+    "RTAPTrainer": "rtap.trainer",
     "Reasoner": "reasoner",
 }
 

@@ -19,7 +19,7 @@ def lettered(options: Iterable[str]) -> dict[str, str]:
 @dataclass(frozen=True)
 class Question:
     id: str
-    image: ImageSource  # opened only when the question is asked
+    image: "ImageSource | None"  # opened only when the question is asked
     question: str
     answer: str
     options: Sequence[str] = ()

@@ -45,12 +45,12 @@ class Reasoner:
         self._sampler = Sampler(str(model) if model else None, [str(adapter)] if adapter else [], sampler_options)
         self._settings = self._sampler.settings(self._adapter)
 
-    def ask(self, image: ImageSource, question: str, options: Sequence[str] = ()) -> Answer:
+    def ask(self, image: "ImageSource | None", question: str, options: Sequence[str] = ()) -> Answer:
         if not question.strip() or isinstance(options, str) or len(options) > len(ascii_uppercase):
             raise InputError(f"give a question, and options as a list of at most {len(ascii_uppercase)} texts")
         options = [str(option) for option in options]
-        source = question_image(Question("asked", image, question, ""))
-        asked = Question("asked", lambda: source, question, "", options)
+        source = None if image is None else question_image(Question("asked", image, question, ""))
+        asked = Question("asked", (lambda: source) if source else None, question, "", options)
         [traces] = self._sampler.sample([asked], self._adapter, self._settings, self._vote)
         for trace in traces:
             trace.ground_truth = None
@@ -66,7 +66,7 @@ class Reasoner:
             option=option,
             share=result.share,
             boxes=boxes,
-            crops=[source.crop((left, top, right, bottom)) for left, top, right, bottom in boxes],
+            crops=[source.crop((left, top, right, bottom)) for left, top, right, bottom in boxes] if source else [],
             tokens=result.tokens,
             tokens_saved=max(group.full_tokens(self._vote) - result.tokens, 0),
             tokens_discarded=sum(trace.discarded_tokens for trace in traces),

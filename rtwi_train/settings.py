@@ -12,7 +12,7 @@ from rtwi_train.files import read_json, replacing
 Options = TypeVar("Options", bound=Any)
 
 FILE_NAME = "rtwi_settings.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no cycles
 DTYPES = ("float32", "bfloat16", "float16")
 CONTROLS = NO_TOOL, CROP_WITHHELD = "no-tool", "crop-withheld"
 
@@ -33,6 +33,8 @@ class Settings:
     max_turns: int = 6
     max_turn_tokens: int = 8192
     max_completion_length: int = 8192  # everything after the prompt, observations included
+    max_cycles: int = 1  # of thinking and answering, that a trace may ask for
+    min_cycles: int = 1  # that it is prompted through, asking or not
 
     def __post_init__(self) -> None:
         for item in fields(self):
@@ -61,7 +63,7 @@ def load_settings(*sources: str | None, tool_names: list[str], default: Settings
         return default or Settings()
     stored = read_json(path)
     try:
-        if stored.pop("version", None) != FORMAT_VERSION:
+        if stored.pop("version", None) not in (1, FORMAT_VERSION):
             raise ValueError("this release does not know its version; upgrade rtwi-train")
         # Only names are stored, so that loading an adapter never imports code.
         if missing := [name for name in stored.pop("tools", []) if name not in tool_names]:

@@ -56,6 +56,7 @@ class Trace:
     top20_logprob: list[float] = field(default_factory=list)  # mean over the 20 likeliest tokens
     vocab_logprob: list[float] = field(default_factory=list)  # mean over the whole vocabulary
     vocab_size: int | None = None
+    confidences: list[float] = field(default_factory=list)  # of each cycle, in training with R-TAP
     rewards: dict[str, float] | None = None  # unweighted terms, in training
     reward: float | None = None
     advantage: float | None = None

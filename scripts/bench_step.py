@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from rtwi_train.cli.options import positive
 
@@ -29,6 +30,8 @@ TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}  # of the relative difference be
 def main() -> None:
     args = _parser().parse_args()
     os.environ |= {"TRL_EXPERIMENTAL_SILENCE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if args.ranks == 1:
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     # Each process is forked from one that has only imported, which finds `bench` through the environment alone.
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     multiprocessing.set_forkserver_preload(["bench.floors", "bench.ours", "bench.stock"])
@@ -95,15 +98,16 @@ def _apart(function: str, *arguments: Any, ranks: int = 1) -> Any:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    with ProcessPoolExecutor(ranks, multiprocessing.get_context("forkserver")) as pool:
+    # Importing the libraries touches CUDA, which a fork cannot inherit.
+    with ProcessPoolExecutor(
+        ranks, multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    ) as pool:
         futures = [pool.submit(_as_rank, function, arguments, rank, ranks, port) for rank in range(ranks)]
         first, *_ = (each.result() for each in futures)
     return first
 
 
 def _as_rank(function: str, arguments: tuple[Any, ...], rank: int, ranks: int, port: int) -> Any:
-    import torch
-
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print, and standard output is for the results
     if ranks > 1:
         places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_PORT": port}
@@ -123,7 +127,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--model", default="tiny", help="tiny, 2b or 8b for a random Qwen3-VL; or a folder or Hub id")
     parser.add_argument("--image", type=Path, help="a photograph, in place of noise")
     for flag, default, text in (
-        ("--repeats", 1, "timed batches, after one small one"),
+        ("--repeats", 1, "timed batches, after one that warms up"),
         ("--group-size", 8, "traces a question"),
         ("--questions", 1, "in a batch, on each rank"),
         ("--turns", 2, "in a trace; all but the last bring a crop"),

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from transformers import TrainerCallback
 
-from rtwi_train import ColdStartConfig, ColdStartTrainer, RTWIConfig
+from rtwi_train import ColdStartConfig, ColdStartTrainer, RTAPConfig, RTAPTrainer, RTWIConfig
 
 TWO = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 2, "max_grad_norm": 0.02}
 # Rank 0 gets the even questions. With a budget of one token, each trace is a pass.
@@ -26,6 +26,10 @@ UPDATES = {
         {"unanimous": ["q0"], "beta": 0.5, "num_iterations": 2, "max_tokens_per_pass": 200},
     ),
     "full weights": ("qwen", {"use_peft": False, "beta": 0.5, "loss_type": "grpo"}),
+    "r-tap": (
+        "qwen",
+        {"confidence_pretraining_steps": 0, "confidence_learning_rate": 1e-3, "max_tokens_per_pass": 200},
+    ),
     "cold start": ("smol", {"per_device_train_batch_size": 1}),
 }
 
@@ -41,6 +45,8 @@ def update_trainer(root, name, out, processes, **more):
     if name == "cold start":
         del options["num_generations"], options["shuffle_dataset"]
         return ColdStartTrainer(str(root / family), ColdStartConfig(**options), tiny.questions(4))
+    if name == "r-tap":
+        return tiny.ScriptedRTAPTrainer(str(root / family), RTAPConfig(**options), tiny.questions(4))
     trainer = tiny.ScriptedTrainer(str(root / family), RTWIConfig(**options), tiny.questions(4))
     trainer.unanimous, trainer.broken = unanimous, broken
     return trainer
@@ -57,7 +63,7 @@ class Sigterm(TrainerCallback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def main(mode, root, out):
+def main(mode, root, out, server):
     backend = {"use_cpu": False, "ddp_backend": "gloo"} if "zero" in mode else {}
     results = {}
 
@@ -104,6 +110,16 @@ def main(mode, root, out):
     rotary = trainer.model.get_decoder().rotary_emb
     results["dtypes"] = [str(each.dtype) for each in (trainer.model.lm_head.weight, rotary.inv_freq)]
 
+    served = {
+        "use_vllm": True,
+        "vllm_server_base_url": server,
+        "gradient_accumulation_steps": 1,
+        "learning_rate": 0.003,
+    }
+    generator = {"confidence_pretraining_steps": 1, "confidence_samples": 2, "data": str(root / "questions.jsonl")}
+    args = RTAPConfig(str(out / "served"), **tiny.STEP | TWO | backend | served | generator | {"optim": "adamw_torch"})
+    results["served"] = finish(RTAPTrainer(str(root / "model"), args)).state.log_history
+
     def fails_on_rank_1(group):
         return tiny.variety(group) if trainer.state.global_step == 0 or dist.get_rank() == 0 else 1 / 0
 
@@ -129,4 +145,4 @@ def main(mode, root, out):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))
+    main(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), sys.argv[4])

@@ -12,6 +12,7 @@ from launching import ROOT, finish, free_port, launch, launcher, start
 from on_ranks import UPDATES, weights
 from peft import PeftModel
 from transformers import AutoModelForImageTextToText
+from vllm_stand_in import StandIn
 
 from rtwi_train.cli import main
 from rtwi_train.trace import read_groups
@@ -44,7 +45,9 @@ def root(tmp_path_factory, folders, learner):
 def run(request, root):
     """The mode's folder, and what each rank saw."""
     mode, out = request.param, root / request.param
-    launch(mode, ROOT / "tests/on_ranks.py", mode, root, out)
+    with StandIn(str(root / "model")) as server:
+        launch(mode, ROOT / "tests/on_ranks.py", mode, root, out, server.url)
+        server.shutdown()
     seen = [json.loads((out / f"rank-{rank}.json").read_text()) for rank in range(2)]
     assert seen[0]["engine"] == ENGINES[mode]
     return out, seen
@@ -60,6 +63,19 @@ def test_two_ranks_save_the_update_of_one_process(run, root, name):
     assert {key: value.shape for key, value in ours.items()} == {key: value.shape for key, value in before.items()}
     # The weights hold a small update to fewer digits than a gradient has.
     tiny.assert_close(*({key: each[key] - before[key] for key in before} for each in (ours, alone)), 1e-3)
+
+
+@pytest.mark.rtap
+def test_two_ranks_train_the_generator_of_one_process(run, root):
+    before, alone, ours = (weights(folder / "r-tap/confidence") for folder in (root / "before", root / "alone", run[0]))
+    # Adam turns the rounding of a tiny gradient into a whole step, so the tensors are compared as one.
+    changes = ({"all": torch.cat([(each[key] - before[key]).flatten() for key in before])} for each in (ours, alone))
+    tiny.assert_close(*changes, 1e-2)
+
+
+def test_a_server_gets_the_whole_adapter_from_any_mode(run):
+    gaps = [entry["sampler_gap/max"] for entry in run[1][0]["served"] if "loss" in entry]
+    assert len(gaps) == 2 and max(gaps) < 1e-4
 
 
 def test_sampling_and_evaluation_with_uneven_turns(run, root):

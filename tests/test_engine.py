@@ -108,6 +108,39 @@ def test_the_cache_attends_as_each_row_would_alone(prompt_lengths, size, rng):
         cache.take_prompts(earlier, dict(zip(groups, reversed(groups), strict=True)))
 
 
+def test_a_trace_with_many_crops_waits_and_does_not_widen_the_cache_of_all(folders, monkeypatch):
+    class Engine(tiny.ForcedEngine):
+        def script(self, idx):
+            calls = [tiny.call(family, bbox_2d=[n, 0, 1000, 1000]) for n in range(0, 80, 10)]
+            return ["\n".join(calls), "\\boxed{A}"] if idx == 0 else ["ab" * 200]
+
+        def draw(self, logits, rows):
+            sizes.append(self._cache._own[0][0, :, 0, :, :, 0].numel())
+            return super().draw(logits, rows)
+
+    monkeypatch.setattr("rtwi_train.rollout.cache.FREE_BYTES", 0)
+    large = dict.fromkeys(("crop_min_pixels", "crop_max_pixels"), 448**2)
+    (policy, environment), sizes = tiny.load(folders["qwen"], max_completion_length=9000, **large), []
+    family = policy.family
+    [group] = tiny.sample(policy, environment, tiny.questions(1), 8, engine=Engine)
+    assert len(group[0].sampled) < 400 and len(group[0].suffix) > 1600
+    assert max(sizes) < 8 * (1.25 * 401 + 64)
+    expected = tiny.plain_logps(policy.model, family.processor, group[0])
+    torch.testing.assert_close(torch.tensor(group[0].trace.logprob), expected, rtol=1e-4, atol=0)
+
+
+def test_a_large_bias_in_the_keys_does_not_swamp_bfloat16_scores():
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 41, 1, 8).bfloat16()
+    query[..., 0], key[..., 0] = 10, 100
+    cache = SharedCache([40], 1, torch.device("cpu"))
+    cache.prefill([0])(0, query[:40], key[:40], value[:40], 1.0)
+    exact = (key[:, 0].float() @ query[40, 0].float()).softmax(0) @ value[:, 0].float()
+    torch.testing.assert_close(
+        cache.decode([0])(0, query[40:], key[40:], value[40:], 1.0)[0, 0].float(), exact, rtol=0, atol=0.05
+    )
+
+
 def test_placeholders_are_never_sampled_however_likely(folder):
     policy, environment = tiny.load(folder, max_turn_tokens=10)
     config = policy.model.config

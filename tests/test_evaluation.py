@@ -243,3 +243,13 @@ def test_asking(learner, tmp_path, capsys):
     assert printed["crops"] and printed["crops"] == sorted(map(str, tmp_path.iterdir()))
     with pytest.raises(InputError, match="unknown option budgets"):
         Reasoner(learner / "model", budgets=3)
+
+
+def test_the_files_of_killed_ranks_are_taken_in_once(command):
+    main([*command, "--budget", "2"])
+    lines = TRACES.read_text().splitlines(keepends=True)
+    TRACES.write_text("".join(lines[:4]) + lines[4][:50])
+    Path("out/traces.rank-1.part").write_text("".join(lines[2:6]) + lines[6])  # the first was taken in already
+    main([*command, "--budget", "2"])
+    assert TRACES.read_text().startswith("".join(lines[:6])) and not list(Path("out").glob("*.part"))
+    assert sorted(group[0].qid for group in read_groups(TRACES)) == ["q0", "q1", "q2", "q3"]

@@ -172,6 +172,14 @@ def test_qlora_has_the_gradients_of_a_plain_pass_over_its_four_bit_model(folders
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_qlora_samples_under_mixed_precision_and_keeps_its_adapter_in_float32(folders, tmp_path, dtype):
+    trainer = tiny.sampling_trainer(folders["qwen"], tmp_path, load_in_4bit=True, bf16=True, dtype=dtype)
+    assert {change.dtype for change in tiny.update_of(trainer).values()} == {torch.float32}
+    assert trainer.state.log_history[0]["sampler_gap/mean"] < 0.05
+
+
 def test_a_merged_model_is_the_adapter_on_its_base(any_folder, tmp_path, capsys):
     trainer = tiny.scripted_trainer(any_folder, tmp_path / "adapter", train_vision=True)
     trainer.save_model()

@@ -53,7 +53,14 @@ def test_truncated_traces_can_be_masked(folders, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options", [{}, {"gradient_accumulation_steps": 3, "beta": 0.1}, {"num_iterations": 2}], ids=str
+    "options",
+    [
+        {},
+        {"gradient_accumulation_steps": 3, "beta": 0.1},
+        {"num_iterations": 2},
+        {"gradient_accumulation_steps": 2, "steps_per_generation": 1},
+    ],
+    ids=str,
 )
 def test_a_resumed_run_ends_where_an_unbroken_one_does(folders, tmp_path, options):
     options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "optim": "adamw_torch", **options}

@@ -18,9 +18,11 @@ from transformers import (
     Qwen2_5_VLProcessor,
     Qwen2VLImageProcessor,
     Qwen2VLVideoProcessor,
+    Qwen3Config,
+    Qwen3ForCausalLM,
 )
 
-from rtwi_train import ColdStartConfig, ColdStartTrainer, Question, RTWIConfig, RTWITrainer
+from rtwi_train import ColdStartConfig, ColdStartTrainer, Question, RTAPConfig, RTAPTrainer, RTWIConfig, RTWITrainer
 from rtwi_train.models.loading import load_family, load_model
 from rtwi_train.models.policy import Policy
 from rtwi_train.models.qwen3_vl import Qwen3VL
@@ -105,7 +107,16 @@ def smol():
     return Idefics3ForConditionalGeneration(config), processor
 
 
-BUILDERS = {"qwen": qwen, "thinking": thinking, "qwen25": qwen25, "smol": smol}
+def text():
+    like, processor = qwen()
+    processor.tokenizer.chat_template = (files("trl") / "chat_templates" / "qwen2_5.jinja").read_text()
+    shape = {
+        name: value for name, value in vars(like.config.text_config).items() if "rope" not in name and name[0] != "_"
+    }
+    return Qwen3ForCausalLM(Qwen3Config(**shape | {"initializer_range": 0.1})), processor.tokenizer
+
+
+BUILDERS = {"text": text, "qwen": qwen, "thinking": thinking, "qwen25": qwen25, "smol": smol}
 
 
 def noise(width, height, seed=0):
@@ -118,6 +129,10 @@ def questions(count=2):
         Question(f"q{n}", noise(*sizes[n % 4], seed=n), "What is it?" + " Say." * n, "A", boxes=[[8, 8, 56, 72]])
         for n in range(count)
     ]
+
+
+def text_questions(count):
+    return [{"question": question.question, "answer": "A", "id": question.id} for question in questions(count)]
 
 
 def load(folder, tools=(), **settings):
@@ -177,9 +192,12 @@ def scripted_groups(environment, asked, unanimous=()):
 class ForcedEngine(LocalEngine):
     """The real engine, made to draw the scripted tokens, which it measures as it would any."""
 
+    def script(self, idx):
+        return scripts(self._policy.family)[idx % 4]
+
     def draw(self, logits, rows):
         family = self._policy.family
-        texts = [scripts(family)[row.episode.trace.idx % 4][len(row.episode.trace.turns)] for row in rows]
+        texts = [self.script(row.episode.trace.idx)[len(row.episode.trace.turns)] for row in rows]
         return torch.tensor(
             [turn_ids(family, text)[len(row.sample.ids)] for row, text in zip(rows, texts, strict=True)]
         )
@@ -222,6 +240,29 @@ def scripted_trainer(folder, out, count=2, unanimous=(), **options):
     args = RTWIConfig(output_dir=str(out), **{**SETTINGS, **STEP, **options})
     trainer = ScriptedTrainer(folder, args, questions(count))
     trainer.unanimous = unanimous
+    wake_lora(trainer.model)
+    return trainer
+
+
+class ScriptedRTAPTrainer(RTAPTrainer):
+    """On fixed cycles: right at once; wrong, then right with a crop; wrong twice; right, and asking for more."""
+
+    def sample_groups(self, asked):
+        family, groups = self.environment.family, begin(replace(self.environment, cuts_after_right=True), asked, 4)
+        zoom = [call(family, bbox_2d=[0, 0, 500, 500])] if family.vision_modules else []
+        a, b, c = (f"\\boxed{{{letter}}}" for letter in "ABC")
+        for group in groups:
+            replies = [[a], [b + "<again>", *zoom, a], [c + " <again>", *zoom, b], [a + "<again>"]]
+            for episode, own in zip(group, replies, strict=True):
+                for reply in own:
+                    say(episode, family, reply)
+        return groups
+
+
+def rtap_trainer(folder, out, rows=None, **options):
+    options = {**SETTINGS, **STEP, "confidence_pretraining_steps": 0, **options}
+    args = RTAPConfig(output_dir=str(out), columns=["image=none"] if rows else None, **options)
+    trainer = ScriptedRTAPTrainer(folder, args, rows or questions(2))
     wake_lora(trainer.model)
     return trainer
 
@@ -274,7 +315,8 @@ def stock_image_inputs(processor, pictures):
 def plain_logits(model, processor, episode):
     """The logits before each sampled token, from an ordinary forward pass over one whole trace."""
     ids = torch.tensor([episode.prompt.ids + episode.suffix.ids])
-    inputs = stock_image_inputs(processor, episode.prompt.pictures + episode.suffix.pictures)
+    pictures = episode.prompt.pictures + episode.suffix.pictures
+    inputs = stock_image_inputs(processor, pictures) if pictures else {}
     if "image_grid_thw" in inputs:
         inputs["mm_token_type_ids"] = (ids == processor.image_token_id).int()
     logits = model(input_ids=ids, **inputs, use_cache=False).logits[0]

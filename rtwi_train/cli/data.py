@@ -27,7 +27,7 @@ def run(argv: list[str]) -> None:
             row = {
                 name: getattr(question, name) for name in ("id", "question", "answer", "options", "category", "boxes")
             }
-            print(json.dumps({**row, "image_size": image_size(question.image)}))
+            print(json.dumps({**row, "image_size": None if question.image is None else image_size(question.image)}))
     elif questions:
         _print_overview(questions)
     if reading.problems and not is_published_flaw(args.source, reading):
@@ -38,7 +38,7 @@ def run(argv: list[str]) -> None:
 def _print_overview(questions: list[Question]) -> None:
     rows = [["id", "image", "question", "answer", "options", "boxes", "category"]]
     for each in questions[:ROWS_SHOWN]:
-        size = "{} x {}".format(*image_size(each.image))
+        size = "none" if each.image is None else "{} x {}".format(*image_size(each.image))
         cells = (each.id, size, each.question, each.answer, len(each.options), len(each.boxes), each.category or "")
         rows.append([text if len(text) <= 50 else text[:47] + "..." for text in map(str, cells)])
     print(align(rows), end="\n\n")

@@ -74,6 +74,8 @@ def load_image(source: ImageSource) -> Image.Image:
 
 
 def question_image(question: Question) -> Image.Image:
+    if question.image is None:
+        raise InputError(f"question {question.id!r} has no image")
     try:
         return load_image(question.image)
     except IMAGE_ERRORS as error:

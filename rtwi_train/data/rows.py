@@ -23,7 +23,8 @@ from rtwi_train.errors import InputError
 from rtwi_train.question import ImageSource, Question
 
 FIELDS = [item.name for item in fields(Question)]
-REQUIRED = ("image", "question", "answer")
+REQUIRED: tuple[str, ...] = ("image", "question", "answer")
+NO_IMAGE = "none"
 MAX_TEXT_CHARACTERS = 100_000
 _BASE64 = re.compile(r"data:[\w/.+-]*;base64,(.*)|([A-Za-z0-9+/\r\n]{64,}=*\s*)", re.DOTALL)
 
@@ -38,10 +39,14 @@ class Columns:
             if name not in FIELDS or not column:
                 raise InputError(f"cannot read the column mapping {pair!r}; write FIELD=COLUMN, of {', '.join(FIELDS)}")
             self._sources[name] = column
+        self.required = REQUIRED
+        if self._sources.get("image") == NO_IMAGE:  # said outright, so that a missing column stays an error
+            self.required = REQUIRED[1:]
+            del self._sources["image"]
         self.unseen = set(self._sources.values())
 
     def is_header(self, cells: list[str]) -> bool:
-        return {self._sources.get(name, name) for name in REQUIRED} <= set(map(_key, cells))
+        return {self._sources.get(name, name) for name in self.required} <= set(map(_key, cells))
 
     def rename(self, raw: Mapping[str, Any]) -> Row:
         self.unseen.difference_update(map(_key, raw))
@@ -62,31 +67,32 @@ class Reading:
     spool: Spool = field(default_factory=Spool)
 
     def add(self, table: Table, folder: Path, columns: Columns | None = None) -> "Reading":
+        names = columns or Columns()
         for place, row in table:
             try:
                 if isinstance(row, ValueError):
                     raise row
                 position = len(self.questions) + len(self.problems)
-                question = self._question((columns or Columns()).rename(row), str(position), folder)
+                question = self._question(names.rename(row), str(position), folder, names.required)
                 if self.questions.setdefault(question.id, question) is not question:
                     raise ValueError(f"the id {question.id!r} is used twice")
             except ValueError as error:
                 self.problems.append(f"{place}: {error}")
-        if columns and columns.unseen:
-            raise InputError(f"no row has the mapped column {min(columns.unseen)!r}")
+        if names.unseen:
+            raise InputError(f"no row has the mapped column {min(names.unseen)!r}")
         return self
 
-    def _question(self, row: Row, default_id: str, folder: Path) -> Question:
-        if missing := [name for name in REQUIRED if name not in row]:
+    def _question(self, row: Row, default_id: str, folder: Path, required: tuple[str, ...]) -> Question:
+        if missing := [name for name in required if name not in row]:
             raise ValueError(f"no {' and no '.join(missing)}; the row has {', '.join(row) or 'nothing'}")
         options, answer = _options(row), _text("answer", row["answer"])
         if options and not set(normalise(answer, options).split(",")) <= set(ascii_uppercase[: len(options)]):
             raise ValueError(
                 f"the answer {answer!r} is neither the letter nor the text of one of {len(options)} options"
             )
-        image = self.image_source(row["image"], folder)
+        image = self.image_source(row["image"], folder) if "image" in required else None
         try:
-            size = None if callable(image) and not isinstance(image, Encoded) else image_size(image)
+            size = None if image is None or (callable(image) and not isinstance(image, Encoded)) else image_size(image)
         except IMAGE_ERRORS as error:
             raise ValueError(f"cannot read the image: {error}") from None
         return Question(

@@ -29,7 +29,9 @@ def export_mixed(traces: Path, model: str, questions: Sequence[Question], path: 
     return len(mixed)
 
 
-def _image_path(question: Question, path: Path) -> str:
+def _image_path(question: Question, path: Path) -> str | None:
+    if question.image is None:
+        return None
     if isinstance(question.image, str | Path):
         return str(Path(question.image).absolute())
     if isinstance(question.image, Encoded):

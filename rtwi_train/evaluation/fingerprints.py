@@ -29,7 +29,7 @@ def _parts(question: Question) -> Iterable[bytes]:
         yield question.image.read()
     elif is_dataclass(question.image):  # a scene, which its fields determine
         yield repr(question.image).encode()
-    else:
+    elif question.image is not None:
         yield question_image(question).tobytes()
 
 

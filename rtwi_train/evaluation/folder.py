@@ -12,6 +12,7 @@ from rtwi_train.files import occupying, read_json, replacing
 
 FORMAT_VERSION = 1
 MANIFEST, TRACES, SUMMARY = "run.json", "traces.jsonl", "summary.json"
+_SINCE_ADDED = {"max_cycles": 1, "min_cycles": 1}  # what a run that does not name them had
 
 Key = tuple[str, str]  # model and qid
 
@@ -37,7 +38,7 @@ def _earlier_models(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
     if earlier.get("version") != FORMAT_VERSION:
         raise InputError(f"{folder / MANIFEST}: this release does not know its version; upgrade rtwi-train")
     pairs = [(earlier["shared"], manifest["shared"])]
-    pairs += [(earlier["models"].get(name, own), own) for name, own in manifest["models"].items()]
+    pairs += [(_SINCE_ADDED | earlier["models"].get(name, own), own) for name, own in manifest["models"].items()]
     changes = {key: (old.get(key), new[key]) for old, new in pairs for key in new if old.get(key) != new[key]}
     if changes:
         hint = ". To add adapters beside an earlier base run, pass --no-base" * (pairs[0][0] == pairs[0][1])

@@ -8,6 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
+from rtwi_train.cycles import count_cycles, count_oops
 from rtwi_train.evaluation.cues import call_entropy_share, cue_measures
 from rtwi_train.statistics import known_mean, pass_at
 from rtwi_train.trace import Trace
@@ -50,6 +51,8 @@ class Group:
             "ungraded": sum(ballot.trace.verdict == "failed" for ballot in self.ballots),
             "discarded_tokens": sum(ballot.trace.discarded_tokens for ballot in self.ballots),
             "tokens_per_trace": fmean(len(trace.entropy) for trace in traces),
+            "cycles": fmean(map(count_cycles, traces)),
+            "oops": fmean(count_oops(trace) if trace.turns else math.nan for trace in traces),
             # The RTWI authors' files have no boxes, so there a second turn is the sign of a call.
             "tool_rate": fmean(trace.zoomed if trace.turns else len(trace.turn_boundaries) > 1 for trace in traces),
             "call_entropy_share": known_mean(np.array([call_entropy_share(trace, self.k) for trace in traces])),

@@ -102,6 +102,7 @@ class Sampler:
         vote: VoteOptions,
         control: str | None = None,
     ) -> Iterator[list[Trace]]:
+        self._family.check_questions(questions)
         self.use(adapter)
         environment, budget = Environment(self._family, settings, self._toolbox, control), vote.budget or PAPER_BUDGET
         wave, plan = (self._options.wave, partial(LivePlan, vote, budget)) if vote.mode == "online" else (budget, None)

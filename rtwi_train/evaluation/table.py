@@ -10,11 +10,17 @@ LEGEND = "Percent, with 95% intervals; differences are paired. Tokens are sample
 
 
 def model_rows(summaries: Mapping[str, Summary]) -> Rows:
-    rows = [["", "questions", "pass@1", "majority", "rtwi", "pass@1 vs first", "zoomed", "tokens a trace"]]
+    rows = [
+        ["", "questions", "pass@1", "majority", "rtwi", "pass@1 vs first", "zoomed", "tokens a trace", "cycles", "oops"]
+    ]
+    recursive = any(summary["cycles"] > 1 for summary in summaries.values())
     for name, summary in summaries.items():
         accuracies = [accuracy(summary, measure) for measure in rows[0][2:5]]
         change = _difference(summary.get("vs_first", {}).get("pass@1"))
         usage = [_percent(summary["tool_rate"]), f"{summary['tokens_per_trace']:.0f}"]
+        usage += [
+            f"{summary[key]:.2f}" if recursive and summary[key] is not None else "-" for key in ("cycles", "oops")
+        ]
         rows.append([name, str(summary["questions"]), *accuracies, change, *usage])
     return _without_empty_columns(rows)
 

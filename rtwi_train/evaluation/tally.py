@@ -16,6 +16,7 @@ from rtwi_train.trace import read_groups
 from rtwi_train.voting import METHODS, Unavailable, Vote, VoteOptions, vote
 
 Summary = dict[str, Any]
+_MEANS = ("tokens_per_trace", "cycles", "oops", "tool_rate", "call_entropy_share")
 
 
 class _Row(NamedTuple):
@@ -105,7 +106,7 @@ class Tally:
             **summary,
             "questions": len(qids),
             **{name: int(self.column(name, qids).sum()) for name in ("traces", "ungraded", "discarded_tokens")},
-            **{name: self._mean(name, qids) for name in ("tokens_per_trace", "tool_rate", "call_entropy_share")},
+            **{name: self._mean(name, qids) for name in _MEANS},
             "auroc": {name: _number(auroc(scores[:, at], scores[:, 3])) for at, name in enumerate(SCORES)},
             "methods": {method: self._summarise_method(method, qids, clusters) for method in self.methods},
         }

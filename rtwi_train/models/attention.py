@@ -72,10 +72,10 @@ def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> 
 
 
 def install(model: Any) -> None:
-    """Teach a transformers vision-language model the `layout` keyword."""
+    """Teach a transformers model the `layout` keyword."""
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
-    model.set_attn_implementation({"text_config": NAME})
+    model.set_attn_implementation({"text_config": NAME} if model.config.sub_configs else NAME)
     if not getattr(model.model, "reads_layouts", False):
         model.model.reads_layouts = True
         model.model.register_forward_pre_hook(_add_image_features, with_kwargs=True)
@@ -87,8 +87,10 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if layout is None:
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **kwargs)
-    # Under autocast, queries and keys leave the rotary embedding wider than the values.
-    q, k, v = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    # Under autocast, norms, the rotary embedding and 4-bit layers may each leave theirs in float32.
+    device = value.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    q, k, v = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
     return layout.attend(module.layer_idx, q, k, v, kwargs["scaling"])[None], None
 
 

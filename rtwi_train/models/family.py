@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,6 +15,7 @@ from rtwi_train.batching import batches_within
 from rtwi_train.errors import InputError
 from rtwi_train.models.segment import Picture, Segment
 from rtwi_train.models.tokens import Tokens, slot
+from rtwi_train.question import Question
 from rtwi_train.settings import SYSTEM_PROMPT
 
 Message = dict[str, Any]
@@ -33,7 +34,7 @@ class Call(NamedTuple):
 
 class Family(ABC):
     name: ClassVar[str]
-    end_of_turn: ClassVar[str]
+    end_of_turn: str
     placeholders: ClassVar[tuple[str, ...]]  # never sampled
     markup: ClassVar[tuple[str, ...]] = ()  # special tokens that a reply may hold
     vision_modules: ClassVar[tuple[str, ...]]  # children of the backbone
@@ -42,10 +43,12 @@ class Family(ABC):
 
     def __init__(self, config: Any, processor: Any) -> None:
         self.config, self.processor = config, processor
-        self.tokens = Tokens(processor.tokenizer)
+        tokenizer = processor.tokenizer if self.vision_modules else processor
+        self.tokens = Tokens(tokenizer)
         self.end_of_turn_id = self.tokens.special[self.end_of_turn]
-        self.stop_ids = {self.end_of_turn_id, processor.tokenizer.eos_token_id} - {None}
+        self.stop_ids = {self.end_of_turn_id, tokenizer.eos_token_id} - {None}
         self.banned_ids = [self.tokens.special[token] for token in self.placeholders if token in self.tokens.special]
+        self._image_token: str = processor.image_token if self.vision_modules else "<|image|>"
         self.context_length: int = config.get_text_config().max_position_embeddings
         self._observation_template = lru_cache(maxsize=64)(self._render_observation)
 
@@ -56,10 +59,6 @@ class Family(ABC):
     @abstractmethod
     def encode(self, backbone: nn.Module, pictures: list[Picture]) -> list[tuple[Tensor, ...]]:
         """Call the vision tower once, on one of `batches`."""
-
-    @abstractmethod
-    def positions(self, segment: Segment, start: int) -> tuple[np.ndarray, int]:
-        """The segment's position ids, with tokens on the last axis, and the position that follows it."""
 
     @abstractmethod
     def read_calls(self, reply: str) -> list[Call]: ...
@@ -77,6 +76,15 @@ class Family(ABC):
     @cached_property
     def thinking(self) -> bool:
         return self._render([message("user", text_part(""))]).rstrip().endswith("<think>")
+
+    def positions(self, segment: Segment, start: int) -> tuple[np.ndarray, int]:
+        """The segment's position ids, with tokens on the last axis, and the position that follows it."""
+        return np.arange(start, start + len(segment)), start + len(segment)
+
+    def check_questions(self, questions: Iterable[Question]) -> None:
+        if unfit := next((each for each in questions if (each.image is None) == bool(self.vision_modules)), None):
+            need = "needs an image" if self.vision_modules else "reads no image; leave it out with columns image=none"
+            raise InputError(f"question {unfit.id!r}: a {self.name} model {need}")
 
     def blank_picture(self) -> Picture:
         return self.picture(new("RGB", (1, 1)), 1, 1)
@@ -102,19 +110,28 @@ class Family(ABC):
         return reply if closed or not self.thinking else ""
 
     def prompt_template(self, system: str, schemas: list[Schema]) -> str:
-        template = self._render_prompt(system, schemas, message("user", {"type": "image"}, text_part(slot(0))))
-        if template.count(self.processor.image_token) != 1 or template.count("\0") != 2:
-            raise InputError(f"the system prompt and tool descriptions cannot hold {self.processor.image_token} or NUL")
+        images = [{"type": "image"}] if self.vision_modules else []
+        template = self._render_prompt(system, schemas, message("user", *images, text_part(slot(0))))
+        if template.count(self._image_token) != len(images) or template.count("\0") != 2:
+            raise InputError(f"the system prompt and tool descriptions cannot hold {self._image_token} or NUL")
         return template
 
     def observation(self, results: Sequence[str | Picture]) -> Segment:
         """Everything between the end of a turn that made calls and the start of the next."""
         return self.fill(self._observation_template(tuple(isinstance(item, Picture) for item in results)), results)
 
+    def follow_up(self, text: str) -> Segment:
+        """The same, for a message from the user."""
+        return self.fill(self._follow_up_template, [text])
+
+    @cached_property
+    def _follow_up_template(self) -> str:
+        return self._between_turns([message("user", text_part(slot(0)))])
+
     def fill(self, template: str, contents: Sequence[str | Picture]) -> Segment:
         """Tokenise a template. Pictures fill its image tokens, and texts its slots, in order."""
         pictures = [item for item in contents if isinstance(item, Picture)]
-        first, *rest = template.split(self.processor.image_token)
+        first, *rest = template.split(self._image_token)
         if len(rest) != len(pictures):
             raise InputError(f"this model's chat template shows {len(rest)} of {len(pictures)} images")
         expanded = first + "".join(picture.placeholder + after for picture, after in zip(pictures, rest, strict=True))
@@ -123,8 +140,11 @@ class Family(ABC):
     def _render_observation(self, is_picture: tuple[bool, ...]) -> str:
         slots = map(slot, range(len(is_picture)))
         results = [{"type": "image"} if picture else text_part(next(slots)) for picture in is_picture]
+        return self._between_turns(self._result_messages(results))
+
+    def _between_turns(self, messages: list[Message]) -> str:
         history = [message("user", text_part("?")), message("assistant", text_part("\1"))]
-        return self._render(history + self._result_messages(results)).partition("\1" + self.end_of_turn)[2]
+        return self._render(history + messages).partition("\1" + self.end_of_turn)[2]
 
     def _render(self, messages: list[Message], **options: Any) -> str:
         return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    BitsAndBytesConfig,
+)
 
 from rtwi_train.errors import InputError
 from rtwi_train.files import absolute
@@ -35,7 +41,7 @@ def base_model_of(adapter: str) -> str:
 
 def load_adapter(model: Any, adapter: str, **options: Any) -> Any:
     try:
-        return PeftModel.from_pretrained(model, adapter, **options)
+        return PeftModel.from_pretrained(model, adapter, torch_device="cpu", **options)
     except (ValueError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:200]
         raise InputError(f"{adapter}, made for {base_model_of(adapter)}, does not fit this model: {reason}") from None
@@ -55,7 +61,8 @@ def load_family(model: Any, processor: Any = None) -> Family:
 
 def load_model(name: str, dtype: str, **options: Any) -> Any:
     # Adapters record the name, and must load from any working directory.
-    return AutoModelForImageTextToText.from_pretrained(absolute(name), dtype=dtype, trust_remote_code=False, **options)
+    kind = AutoModelForImageTextToText if family_of(_load_config(name)).vision_modules else AutoModelForCausalLM
+    return kind.from_pretrained(absolute(name), dtype=dtype, trust_remote_code=False, **options)
 
 
 def four_bit(family: Family, dtype: str) -> Any:

@@ -15,8 +15,10 @@ from rtwi_train.models.qwen2_5_vl import Qwen25VL
 from rtwi_train.models.qwen3_vl import Qwen3VL
 from rtwi_train.models.segment import Picture, Segment
 from rtwi_train.models.smolvlm import SmolVLM
+from rtwi_train.models.text import Text
 
 FAMILIES: dict[str, type[Family]] = {"qwen3_vl": Qwen3VL, "qwen2_5_vl": Qwen25VL, "idefics3": SmolVLM}
+FAMILIES |= dict.fromkeys(("llama", "qwen2", "qwen3"), Text)
 
 
 def family_of(config: Any) -> type[Family]:
@@ -41,8 +43,8 @@ def vision_parameters(model: Any) -> list[nn.Parameter]:
 
 
 class Policy:
-    def __init__(self, model: Any, family: Family) -> None:
-        self.model, self.family = model, family
+    def __init__(self, model: Any, family: Family, mixed_precision: bool = False) -> None:
+        self.model, self.family, self.mixed_precision = model, family, mixed_precision
         # Features from the rollout serve every later pass, unless training changes the tower that made them.
         self.reuses_features = not any(parameter.requires_grad for parameter in vision_parameters(model))
         attention.install(without_peft(model))

@@ -9,7 +9,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-_NORMS = ("LlamaRMSNorm", "Qwen2_5_VLRMSNorm", "Qwen3VLTextRMSNorm")
+_NORMS = ("LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "Qwen2_5_VLRMSNorm", "Qwen3VLTextRMSNorm")
 _PATCH_EMBEDDINGS = ("Qwen2_5_VisionPatchEmbed", "Qwen3VLVisionPatchEmbed")
 MERGE_BYTES = 2**31
 
@@ -20,15 +20,15 @@ class Shortcuts:
     With checkpointing, the backward pass must be inside too. For `sampling`, the weights must not change meanwhile.
     """
 
-    def __init__(self, model: nn.Module, sampling: bool) -> None:
+    def __init__(self, model: nn.Module, sampling: bool, may_merge: bool = False) -> None:
         self._forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
         # Merging needs a copy of the weights, and in 16 bits would round the adapter away.
-        small = sum(each.nbytes for each in model.parameters()) <= MERGE_BYTES
+        may_merge = may_merge and sum(each.nbytes for each in model.parameters()) <= MERGE_BYTES
         for module in model.modules():
             if "forward" in vars(module):  # someone else's wrapper
                 continue
             if _is_plain_lora(module):
-                merging = sampling and small and module.get_parameter("base_layer.weight").dtype == torch.float32
+                merging = may_merge and module.get_parameter("base_layer.weight").dtype == torch.float32
                 self._forwards[module] = _merged_forward(module) if merging else _lora_forward(module, sampling)
             elif type(module).__name__ in _PATCH_EMBEDDINGS and type(module.proj) is nn.Conv3d:
                 self._forwards[module] = partial(_embed_patches, module.proj)
@@ -82,6 +82,5 @@ def _embed_patches(convolution: Any, patches: Tensor) -> Tensor:
 
 
 def _norm_forward(module: Any) -> Callable[[Tensor], Tensor]:
-    return partial(
-        torch.rms_norm, normalized_shape=module.weight.shape, weight=module.weight, eps=module.variance_epsilon
-    )
+    weight, epsilon = module.weight, module.variance_epsilon
+    return lambda states: torch.rms_norm(states.to(weight.dtype), weight.shape, weight, epsilon)

@@ -7,14 +7,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor
 from transformers import MODEL_MAPPING
 
 from rtwi_train.models.family import Call, Family, Message, Schema, fit_grid, message, read_json, system_messages
-from rtwi_train.models.segment import Picture, Segment
+from rtwi_train.models.segment import Picture
 
 _CALL = re.compile(r'^ *(\w+) (\{["}].*)$', re.MULTILINE)
 _BORDER = "<fake_token_around_image>"
@@ -71,9 +70,6 @@ class SmolVLM(Family):
         size = {"longest_edge": self._tile_side(picture)}
         options = {"do_resize": False, "do_image_splitting": True, "max_image_size": size}
         return self.processor.image_processor([[picture.image]], return_tensors="pt", **options)["pixel_values"][0]
-
-    def positions(self, segment: Segment, start: int) -> tuple[np.ndarray, int]:
-        return np.arange(start, start + len(segment)), start + len(segment)
 
     def read_calls(self, reply: str) -> list[Call]:
         return [Call(match[1], read_json(match[2]), match.span()) for match in _CALL.finditer(reply)]

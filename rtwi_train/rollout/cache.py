@@ -10,6 +10,7 @@ from torch import Tensor
 from rtwi_train.models.attention import Attend, Spans, attend_causally
 
 SPARE_TOKENS = 64  # a row, beside a quarter of what it holds
+FREE_BYTES = 2**30  # up to here, padding is not worth avoiding
 
 
 class SharedCache:
@@ -25,6 +26,8 @@ class SharedCache:
         self._lines, self._members = np.indices(self._grid).reshape(2, -1)  # of each row
         self._lengths = np.zeros(len(self._lines), dtype=np.int64)
         self._capacity = 0  # tokens a row
+        # Softmax ignores what all keys have in common. Left in, Qwen2.5's large bias would swamp 16-bit scores.
+        self._mean_keys: dict[int, Tensor] = {}
         # By layer. The first axis is keys, then values.
         self._prompts: dict[int, Tensor] = {}  # [2, line, head, token, head size]
         self._own: dict[int, Tensor] = {}  # [2, line, head, member, token, head size]
@@ -32,12 +35,21 @@ class SharedCache:
     def take_prompts(self, other: "SharedCache", groups: Mapping[int, int]) -> None:
         """Copy prompts from a cache that is no longer needed. `groups` maps ours to theirs."""
         other._own.clear()
+        self._mean_keys = other._mean_keys
         while groups and other._prompts:
             layer, theirs = other._prompts.popitem()
             ours = self._prompt_store(layer, theirs[0, 0].transpose(0, 1))
             for group, source in groups.items():
                 length = self._prompt_lengths[group]
                 ours[:, group, :, :length] = theirs[:, other._group_lines[source], :, :length]
+
+    def length(self, row: int) -> int:
+        return int(self._lengths[row])
+
+    def affordable_length(self, needed: int) -> int:
+        """How long the rows may get, if the grid is to be half full with `needed` tokens."""
+        token_bytes = sum(prompts[:, 0, :, 0].nbytes for prompts in self._prompts.values())
+        return max(2 * needed, FREE_BYTES // token_bytes) // (self._grid[0] * self._grid[1])
 
     def prefill(self, groups: Sequence[int]) -> Attend:
         """For these prompts, one after another."""
@@ -46,7 +58,9 @@ class SharedCache:
         lines, places = self._tensors(np.repeat(groups, counts), np.concatenate([np.arange(n) for n in counts]))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            self._prompt_store(layer, key)[:, lines, :, places] = torch.stack([key, value], 1)
+            if layer not in self._mean_keys:
+                self._mean_keys[layer] = key.mean(0)
+            self._prompt_store(layer, key)[:, lines, :, places] = self._entries(layer, key, value).transpose(0, 1)
             return spans(layer, query, key, value, scale)
 
         return attend
@@ -67,7 +81,7 @@ class SharedCache:
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             own, output = self._own[layer], torch.empty_like(query)
-            own[:, cells[0], :, cells[1], cells[2]] = torch.stack([key, value], 1)
+            own[:, cells[0], :, cells[1], cells[2]] = self._entries(layer, key, value).transpose(0, 1)
             for (shared, length, _), (lines, members, tokens) in alike.items():
                 prompt = self._prompts[layer][:, :, :, :shared][:, lines]
                 seen = torch.cat([prompt, own[..., :length, :][:, lines, :, members].transpose(0, 1)], -2)
@@ -96,7 +110,9 @@ class SharedCache:
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             store = (
-                self._own[layer].view(2, -1, size).index_copy_(1, slots, torch.stack([key, value]).view(2, -1, size))
+                self._own[layer]
+                .view(2, -1, size)
+                .index_copy_(1, slots, self._entries(layer, key, value).view(2, -1, size))
             )
             own_keys, own_values = store.view(2, -1, self._capacity, size)[:, :, :longest]
             keys, values = self._prompts[layer].flatten(1, 2)[:, : groups * heads, :width]
@@ -122,9 +138,10 @@ class SharedCache:
             return
         members = np.array([np.count_nonzero(lines[:at] == line) for at, line in enumerate(lines)])
         old, new = self._tensors(self._lines[rows], self._members[rows]), self._tensors(lines, members)
+        self._capacity = min(self._capacity, _with_room(int(self._lengths[rows].max())))
         for layer, own in self._own.items():
-            self._own[layer] = own.new_zeros(2, grid[0], own.size(2), grid[1], *own.shape[4:])
-            self._own[layer][:, new[0], :, new[1]] = own[:, old[0], :, old[1]]
+            self._own[layer] = own.new_zeros(2, grid[0], own.size(2), grid[1], self._capacity, own.size(5))
+            self._own[layer][:, new[0], :, new[1]] = own[:, old[0], :, old[1], : self._capacity]
         if live[-1] >= len(live):  # prompts that are done go last: a later batch may want them
             order = np.concatenate([live, np.setdiff1d(np.arange(len(self._prompt_lengths)), live)])
             for layer, prompts in self._prompts.items():
@@ -132,9 +149,12 @@ class SharedCache:
             self._prompt_lengths, self._group_lines = self._prompt_lengths[order], order.argsort()[self._group_lines]
         self._lines[rows], self._members[rows], self._grid = lines, members, grid
 
+    def _entries(self, layer: int, key: Tensor, value: Tensor) -> Tensor:
+        return torch.stack([key - self._mean_keys[layer], value])
+
     def _reserve(self, tokens: int) -> None:
         if tokens > self._capacity:
-            held, self._capacity = self._capacity, tokens * 5 // 4 + SPARE_TOKENS
+            held, self._capacity = self._capacity, _with_room(tokens)
             for layer, prompts in self._prompts.items():
                 (groups, members), heads, size = self._grid, prompts.size(2), prompts.size(4)
                 grown = prompts.new_zeros(2, groups, heads, members, self._capacity, size)
@@ -150,6 +170,10 @@ class SharedCache:
 
     def _tensors(self, *arrays: np.ndarray | Sequence) -> list[Tensor]:
         return [torch.as_tensor(np.asarray(array), device=self._device) for array in arrays]
+
+
+def _with_room(tokens: int) -> int:
+    return tokens * 5 // 4 + SPARE_TOKENS
 
 
 def _runs(counts: Sequence[int] | np.ndarray) -> list[np.ndarray]:

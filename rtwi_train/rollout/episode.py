@@ -5,7 +5,8 @@ from functools import cached_property
 
 from PIL import Image
 
-from rtwi_train.answers import extract_answer
+from rtwi_train import cycles
+from rtwi_train.answers import extract_answer, same_answer
 from rtwi_train.data.images import question_image
 from rtwi_train.errors import InputError
 from rtwi_train.models.family import Call, Family
@@ -24,18 +25,22 @@ class Environment:
     settings: Settings
     toolbox: Toolbox
     control: str | None = None  # one of CONTROLS
+    cuts_after_right: bool = False  # R-TAP's training allows no cycle after a right one
 
     @cached_property
     def _prompt_template(self) -> str:
-        schemas = self.toolbox.schemas if self.settings.describe_tools and self.control != NO_TOOL else []
-        return self.family.prompt_template(self.settings.system_prompt, schemas)
+        settings, system = self.settings, self.settings.system_prompt
+        schemas = self.toolbox.schemas if settings.describe_tools and self.control != NO_TOOL else []
+        if settings.describe_tools and settings.max_cycles > settings.min_cycles:
+            system = f"{system} {cycles.INSTRUCTION}".lstrip()
+        return self.family.prompt_template(system, schemas)
 
     def gallery(self, question: Question) -> "Gallery":
-        return Gallery(self, question_image(question))
+        return Gallery(self, None if question.image is None else question_image(question))
 
     def pose(self, question: Question, gallery: "Gallery | None" = None) -> "Posed":
         gallery = gallery or self.gallery(question)
-        prompt = self.family.fill(self._prompt_template, [gallery.overview, question.text])
+        prompt = self.family.fill(self._prompt_template, [*gallery.overviews, question.text])
         if len(prompt) >= self.family.context_length:
             raise InputError(
                 f"question {question.id!r}: its prompt has {len(prompt):,} tokens, and the model reads "
@@ -65,12 +70,14 @@ class Posed:
 class Gallery:
     """One source image and the pictures made from it, each made once."""
 
-    def __init__(self, environment: Environment, source: Image.Image) -> None:
+    def __init__(self, environment: Environment, source: Image.Image | None) -> None:
         self._environment, self.source = environment, source
-        settings = environment.settings
-        self.overview = environment.family.picture(source, settings.min_pixels, settings.max_pixels)
-        in_pixels = environment.family.boxes_in_pixels
-        self.view = View.whole(source, self.overview.image.size) if in_pixels else View.whole(source)
+        self.overviews: list[Picture] = []  # these two have one entry, or none for a question without an image
+        self.views: list[View] = []
+        if source is not None:
+            family, settings = environment.family, environment.settings
+            self.overviews = [overview := family.picture(source, settings.min_pixels, settings.max_pixels)]
+            self.views = [View.whole(source, overview.image.size) if family.boxes_in_pixels else View.whole(source)]
         self._crops: dict[tuple[int, ...], Picture] = {}
 
     def picture(self, view: View) -> Picture:
@@ -93,10 +100,11 @@ class Episode:
     def __init__(self, posed: Posed, idx: int) -> None:
         environment, question, gallery = posed.environment, posed.question, posed.gallery
         self._environment, self._gallery = environment, gallery
-        self._images = [gallery.view]
+        self._images = list(gallery.views)
         self.prompt = posed.prompt  # one object for the whole group
         self.suffix = Segment()  # turns and observations
         self.sampled: list[int] = []  # where in the suffix the model wrote
+        self.pictures_at: list[tuple[int, Picture]] = []  # the suffix's, each after where its observation starts
         self.sampler_logprobs: list[float] = []  # of those tokens, at the sampling temperature
         self.trace = Trace(
             qid=question.id,
@@ -135,13 +143,25 @@ class Episode:
         reply = family.read_reply(turn.text)
         calls = family.read_calls(reply)
         if not calls:
-            self.trace.pred_answer = extract_answer(reply)
-            return self._stop("no_answer" if self.trace.pred_answer is None else "answer")
+            return self._end_cycle(reply)
         offset = len(text) - len(reply)
         turn.call_spans = [[offset + call.span[0], offset + call.span[1]] for call in calls]
         if len(self.trace.turns) >= self._environment.settings.max_turns:
             return self._stop("turn_limit")
         return self._observe(self._environment.run_calls(calls, self._images), turn)
+
+    def _end_cycle(self, reply: str) -> Segment | None:
+        """The last answer counts. There is another cycle if one is asked for, or prescribed, and fits."""
+        environment, trace, answer = self._environment, self.trace, extract_answer(reply)
+        settings, trace.pred_answer = environment.settings, answer or trace.pred_answer
+        depth = max(settings.min_cycles, settings.max_cycles if answer and cycles.asks_again(reply) else 1)
+        if cycles.count_cycles(trace) < depth and len(trace.turns) < settings.max_turns:
+            if environment.cuts_after_right and same_answer(answer, trace.ground_truth or "", trace.options):
+                return self._stop("aborted")
+            if len(follow_up := environment.family.follow_up(cycles.FOLLOW_UP)) < self._room:
+                self.suffix.extend(follow_up)
+                return follow_up
+        return self._stop("no_answer" if trace.pred_answer is None else "answer")
 
     def _observe(self, results: list[View | str | Failure], turn: Turn) -> Segment | None:
         observation = self._environment.family.observation([self._show(result) for result in results])
@@ -151,6 +171,7 @@ class Episode:
         turn.boxes = [list(view.box) for view in views if view.source is self._gallery.source]
         turn.errors = [result.message for result in results if isinstance(result, Failure)]
         self._images += views
+        self.pictures_at += [(len(self.suffix), picture) for picture in observation.pictures]
         self.suffix.extend(observation)
         return observation
 

@@ -40,9 +40,9 @@ class LocalEngine:
 
     def __init__(self, policy: Policy, sampling: Sampling, batch_size: int) -> None:
         self._policy, self._sampling, self.batch_size = policy, sampling, batch_size
-        self._banned = torch.tensor(policy.family.banned_ids, device=policy.device)
+        self._banned = torch.tensor(policy.family.banned_ids, dtype=torch.long, device=policy.device)
         self._position_axes = policy.family.positions(Segment(), 0)[0].shape[:-1]
-        self._shortcuts = Shortcuts(policy.model, sampling=True)
+        self._shortcuts = Shortcuts(policy.model, sampling=True, may_merge=not policy.mixed_precision)
         self.close()
 
     @property
@@ -63,8 +63,10 @@ class LocalEngine:
                 self._start_batch()
             self._rows.sort(key=lambda row: row.index)
             self._cache.keep([row.index for row in self._rows])
+            ready = self._ready_rows()
             while not self._between_turns:
-                self._step()
+                self._step(ready)
+        self._rows = [row for row in self._rows if row.episode not in self._between_turns]
         return [(episode, row.sample) for episode, row in self._between_turns.items()]
 
     def close(self) -> None:
@@ -111,10 +113,16 @@ class LocalEngine:
         row.sample, row.max_tokens, row.watch = Sample(), row.episode.max_turn_tokens, watch
         self._rows.append(row)
 
-    def _step(self) -> None:
-        """One more token for every row."""
-        reading = [row for row in self._rows if len(row.unread) > 1]
-        writing = [row for row in self._rows if len(row.unread) == 1]
+    def _ready_rows(self) -> list[Row]:
+        """Every row of the cache is as long as its longest. One with far more to read than the rest waits for them."""
+        needs = {row: self._cache.length(row.index) + len(row.unread) for row in self._rows}
+        limit = max(self._cache.affordable_length(sum(needs.values())), min(needs.values()))
+        return [row for row, need in needs.items() if need <= limit or len(row.unread) == 1]
+
+    def _step(self, rows: list[Row]) -> None:
+        """One more token for each."""
+        reading = [row for row in rows if len(row.unread) > 1]
+        writing = [row for row in rows if len(row.unread) == 1]
         parts = [self._observe(chunk) for chunk in batches_within(reading, lambda row: len(row.unread), TOKENS_AT_ONCE)]
         parts += [self._decode(writing)] if writing else []
         rows, logits = reading + writing, torch.cat(parts) if reading else parts[0]
@@ -127,8 +135,6 @@ class LocalEngine:
             row.sample.add(token, own, tempered, row.watch)
             if row.sample.is_over(self._policy.family.stop_ids, row.max_tokens):
                 self._between_turns[row.episode] = row
-        if self._between_turns:
-            self._rows = [row for row in self._rows if row.episode not in self._between_turns]
 
     def _observe(self, rows: list[Row]) -> Tensor:
         attend = self._cache.extend([row.index for row in rows], [len(row.unread) for row in rows])

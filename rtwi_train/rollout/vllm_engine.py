@@ -89,7 +89,7 @@ class VLLMEngine:
             for _, upload in turn.uploads:
                 if upload.sender is not turn.episode:
                     upload.done.wait()
-            self._server.patiently(partial(self._sample, turn), self._closed)
+            self._server.patiently(partial(self._sample, turn), self._closed, progress=turn.sample.ids)
         finally:
             _release(turn)
 

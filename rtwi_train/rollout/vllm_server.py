@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from http.client import HTTPException, HTTPResponse
 from threading import Event, Lock
 from typing import Any, TypeVar
@@ -25,6 +25,7 @@ KEY_VARIABLE = "VLLM_API_KEY"
 LOGPROBS = TOP_TOKENS + 1  # the sampled token takes one place, even when it is not among the likeliest
 DEFAULT_TIMEOUT = 240.0
 SILENCE_SECONDS = 900  # a request may queue behind long ones
+LEAST_SILENCE_SECONDS = 30
 RETRY_SECONDS = 1.0
 _START = "Start it as docs/vllm.md says."
 _APPLIED = re.compile(r".*\.language_model\.layers\.\d+\.\w+\.(\w+)\.lora_[AB]\.(default\.)?weight")
@@ -44,7 +45,7 @@ class VLLMServer:
     def __init__(self, url: str, model: str, family: Family, timeout: float = DEFAULT_TIMEOUT) -> None:
         check_address(url, "the vLLM server", KEY_VARIABLE)
         if not isinstance(family, Qwen):
-            raise InputError(f"vLLM would cut images otherwise than {family.name} is trained here; sample without it")
+            raise InputError(f"only Qwen3-VL and Qwen2.5-VL can be sampled with vLLM, not a {family.name} model")
         self.url, self._model, self._timeout = url.rstrip("/").removesuffix("/v1"), absolute(model), timeout
         self._opener, self._lock = build_opener(ProxyHandler({})), Lock()  # a cluster's web proxy cannot reach it
         self.adapter: tuple[str, str] | None = None  # its name on the server, and its folder
@@ -87,14 +88,14 @@ class VLLMServer:
             except (Refused, OSError, HTTPException):  # another rank was first, or the server is gone
                 return
 
-    def open(self, path: str, body: Any = None) -> HTTPResponse:
+    def open(self, path: str, body: Any = None, silence: float = SILENCE_SECONDS) -> HTTPResponse:
         data = None if body is None else json.dumps(body).encode()
         request = Request(self.url + path, data, {"Content-Type": "application/json"})
         key = os.environ.get(KEY_VARIABLE, "").strip()
         if key:
             request.add_unredirected_header("Authorization", f"Bearer {key}")
         try:
-            return self._opener.open(request, timeout=SILENCE_SECONDS)
+            return self._opener.open(request, timeout=silence)
         except HTTPError as error:
             with error:
                 reply = error.read(10_000).decode(errors="replace")
@@ -102,10 +103,16 @@ class VLLMServer:
             message = f"the vLLM server at {self.url} refused {path} (HTTP {error.code}): {reason}"
             raise Refused(message, error.code) from None
 
-    def patiently(self, action: Callable[[], Result], stop: Event | None = None, restore: bool = True) -> Result:
-        """Try again while the server is out of reach. One that was restarted is checked, and gets the adapter again."""
+    def patiently(
+        self, action: Callable[[], Result], stop: Event | None = None, restore: bool = True, progress: Sized = ()
+    ) -> Result:
+        """Try again while the server is out of reach. One that was restarted is checked, and gets the adapter again.
+
+        The wait starts afresh whenever `progress` has grown.
+        """
         stop, lost_at = stop or Event(), None
         while True:
+            before = len(progress)
             try:
                 if lost_at is not None and restore:
                     self._checked_config()
@@ -115,7 +122,7 @@ class VLLMServer:
                 if isinstance(error, Refused) and error.status < 500 and (error.status != 404 or lost_at is not None):
                     raise
                 reason = str(getattr(error, "reason", error)) or type(error).__name__
-            if lost_at is None:
+            if lost_at is None or len(progress) > before:
                 lost_at = time.monotonic()
                 if not restore:
                     print(f"Waiting up to {self._timeout:g} s for the vLLM server at {self.url}", file=sys.stderr)
@@ -125,7 +132,7 @@ class VLLMServer:
                 raise InputError("the request was abandoned")
 
     def _call(self, path: str, body: Any = None) -> bytes:
-        with self.open(path, body) as response:
+        with self.open(path, body, max(self._timeout, LEAST_SILENCE_SECONDS)) as response:
             return response.read()
 
     def _checked_config(self) -> dict[str, Any]:

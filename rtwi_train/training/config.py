@@ -44,7 +44,7 @@ _EVALUATION_OPTIONS = ("eval_strategy", "eval_on_start", "do_eval")
 _SAVED = " Default: as saved with the adapter or model, else as in docs/training.md."
 
 
-def _option(default: Any, text: str) -> Any:
+def option(default: Any, text: str) -> Any:
     return field(default=default, metadata={"help": text})
 
 
@@ -52,32 +52,34 @@ def _option(default: Any, text: str) -> Any:
 class RunOptions:
     """The model, the data and the conversation."""
 
-    model_name_or_path: str | None = _option(None, "A folder or Hub id. Default: the adapter's base model.")
-    adapter: str | None = _option(None, "A LoRA adapter to go on training.")
-    data: str | None = _option(None, "A question file, a benchmark's name, hub:ID or signs. See docs/data.md.")
-    columns: list[str] | None = _option(None, "Which of the data's columns hold what, as question=prompt.")
-    skip_bad_rows: bool = _option(False, "Report bad rows and go on without them.")
-    dtype: str | None = _option(None, "Of the weights. Default: bfloat16 for LoRA under bf16, else float32.")
-    use_peft: bool = _option(True, "Train a LoRA adapter; false trains the weights themselves.")
-    load_in_4bit: bool = _option(False, "QLoRA: hold the language model's weights in four bits.")
-    lora_r: int = _option(16, "The rank of a new adapter.")
-    lora_alpha: int = _option(32, "The scale of a new adapter.")
-    train_vision: bool = _option(False, "Train the vision tower too. Images are then encoded again in every pass.")
-    tools: list[str] | None = _option(None, "Your own tools, as module:function.")
-    system_prompt: str | None = _option(None, "The system prompt." + _SAVED)
-    describe_tools: bool | None = _option(None, "Put the tools' schemas in the prompt." + _SAVED)
-    min_pixels: int | None = _option(None, "Smaller overviews are enlarged." + _SAVED)
-    max_pixels: int | None = _option(None, "Larger overviews are reduced." + _SAVED)
-    crop_min_pixels: int | None = _option(None, "Smaller crops are enlarged." + _SAVED)
-    crop_max_pixels: int | None = _option(None, "Larger crops are reduced." + _SAVED)
-    max_turns: int | None = _option(None, "Turns in a trace, the answer's included." + _SAVED)
-    max_turn_tokens: int | None = _option(None, "Sampled tokens in a turn." + _SAVED)
-    max_completion_length: int | None = _option(None, "Tokens after the prompt, observations included." + _SAVED)
+    model_name_or_path: str | None = option(None, "A folder or Hub id. Default: the adapter's base model.")
+    adapter: str | None = option(None, "A LoRA adapter to go on training.")
+    data: str | None = option(None, "A question file, a benchmark's name, hub:ID or signs. See docs/data.md.")
+    columns: list[str] | None = option(None, "Which of the data's columns hold what, as question=prompt.")
+    skip_bad_rows: bool = option(False, "Report bad rows and go on without them.")
+    dtype: str | None = option(None, "Of the weights. Default: bfloat16 for LoRA under bf16, else float32.")
+    use_peft: bool = option(True, "Train a LoRA adapter; false trains the weights themselves.")
+    load_in_4bit: bool = option(False, "QLoRA: hold the language model's weights in four bits.")
+    lora_r: int = option(16, "The rank of a new adapter.")
+    lora_alpha: int = option(32, "The scale of a new adapter.")
+    train_vision: bool = option(False, "Train the vision tower too. Images are then encoded again in every pass.")
+    tools: list[str] | None = option(None, "Your own tools, as module:function.")
+    system_prompt: str | None = option(None, "The system prompt." + _SAVED)
+    describe_tools: bool | None = option(None, "Put the tools' schemas in the prompt." + _SAVED)
+    min_pixels: int | None = option(None, "Smaller overviews are enlarged." + _SAVED)
+    max_pixels: int | None = option(None, "Larger overviews are reduced." + _SAVED)
+    crop_min_pixels: int | None = option(None, "Smaller crops are enlarged." + _SAVED)
+    crop_max_pixels: int | None = option(None, "Larger crops are reduced." + _SAVED)
+    max_turns: int | None = option(None, "Turns in a trace, the answer's included." + _SAVED)
+    max_turn_tokens: int | None = option(None, "Sampled tokens in a turn." + _SAVED)
+    max_completion_length: int | None = option(None, "Tokens after the prompt, observations included." + _SAVED)
+    max_cycles: int | None = option(None, "Think-answer cycles that a trace may ask for." + _SAVED)
+    min_cycles: int | None = option(None, "Cycles that a trace is prompted through, asking or not." + _SAVED)
     # Defaults that differ from transformers'.
-    bf16: bool | None = _option(None, "Mixed precision. Default: on where a GPU has bfloat16.")
-    activation_checkpointing: bool | None = _option(None, "Gradient checkpointing. Default: on.")
-    remove_unused_columns: bool = _option(False, "Not supported.")
-    logging_steps: float = _option(10, "Log every this many steps.")
+    bf16: bool | None = option(None, "Mixed precision. Default: on where a GPU has bfloat16.")
+    activation_checkpointing: bool | None = option(None, "Gradient checkpointing. Default: on.")
+    remove_unused_columns: bool = option(False, "Not supported.")
+    logging_steps: float = option(10, "Log every this many steps.")
 
     @property
     def zero_stage(self: Any) -> int:
@@ -139,9 +141,9 @@ class RunOptions:
 
 @dataclass
 class ColdStartConfig(RunOptions, TrainingArguments):
-    traces: str | None = _option(None, "Learn from the right traces of this trace file, not from the rows' boxes.")
-    learning_rate: float = _option(1e-4, "The initial learning rate.")
-    num_train_epochs: float = _option(1.0, "Passes over the demonstrations.")
+    traces: str | None = option(None, "Learn from the right traces of this trace file, not from the rows' boxes.")
+    learning_rate: float = option(1e-4, "The initial learning rate.")
+    num_train_epochs: float = option(1.0, "Passes over the demonstrations.")
 
     def __post_init__(self) -> None:
         self._prepare()
@@ -152,34 +154,34 @@ class ColdStartConfig(RunOptions, TrainingArguments):
 
 @dataclass
 class RTWIConfig(RunOptions, GRPOConfig):
-    shaping: str = _option("agreement", "How reliability is rewarded: agreement, bonus or none.")
-    correctness_weight: float = _option(DEFAULT_WEIGHTS["correctness"], "Of being right.")
-    mining_weight: float = _option(DEFAULT_WEIGHTS["mining"], "Of the mining stage's reliability.")
-    reasoning_weight: float = _option(DEFAULT_WEIGHTS["reasoning"], "Of the reasoning stage's reliability.")
-    leap_weight: float = _option(DEFAULT_WEIGHTS["leap"], "Of the leap between the two.")
-    tool_weight: float = _option(DEFAULT_WEIGHTS["tool"], "Of being right and having zoomed.")
-    reliability_k: int = _option(16, "How many of a stage's largest entropies make its reliability.")
-    reward_terms: list[str] | None = _option(None, "Your own terms, as module:function, weighted by reward_weights.")
-    judge_url: str | None = _option(None, "An OpenAI-compatible endpoint that grades free text; none to match by rule.")
-    judge_model: str | None = _option(None, "The model that the judge's endpoint serves.")
-    max_tokens_per_pass: int = _option(16384, "The token budget of one forward and backward pass.")
-    rollout_batch_size: int = _option(64, "Traces sampled at a time on each device.")
-    trace_steps: int = _option(50, "Save some groups as a trace file every this many steps; 0 for never.")
-    trace_groups: int = _option(4, "How many groups to save.")
-    max_refills: int = _option(0, "Dynamic sampling: how often to replace a batch's groups that have no advantage.")
-    mask_over_turn: bool = _option(False, "Leave traces that hit the turn or token limit out of the loss.")
-    eval_data: str | None = _option(None, "Questions to vote on every eval_steps steps; by default, at every save.")
-    eval_columns: list[str] | None = _option(None, "As columns, for eval_data.")
-    eval_limit: int | None = _option(None, "Use only the first questions of eval_data.")
-    eval_budget: int = _option(8, "Traces for each of those questions.")
+    shaping: str = option("agreement", "How reliability is rewarded: agreement, bonus or none.")
+    correctness_weight: float = option(DEFAULT_WEIGHTS["correctness"], "Of being right.")
+    mining_weight: float = option(DEFAULT_WEIGHTS["mining"], "Of the mining stage's reliability.")
+    reasoning_weight: float = option(DEFAULT_WEIGHTS["reasoning"], "Of the reasoning stage's reliability.")
+    leap_weight: float = option(DEFAULT_WEIGHTS["leap"], "Of the leap between the two.")
+    tool_weight: float = option(DEFAULT_WEIGHTS["tool"], "Of being right and having zoomed.")
+    reliability_k: int = option(16, "How many of a stage's largest entropies make its reliability.")
+    reward_terms: list[str] | None = option(None, "Your own terms, as module:function, weighted by reward_weights.")
+    judge_url: str | None = option(None, "An OpenAI-compatible endpoint that grades free text; none to match by rule.")
+    judge_model: str | None = option(None, "The model that the judge's endpoint serves.")
+    max_tokens_per_pass: int = option(16384, "The token budget of one forward and backward pass.")
+    rollout_batch_size: int = option(64, "Traces sampled at a time on each device.")
+    trace_steps: int = option(50, "Save some groups as a trace file every this many steps; 0 for never.")
+    trace_groups: int = option(4, "How many groups to save.")
+    max_refills: int = option(0, "Dynamic sampling: how often to replace a batch's groups that have no advantage.")
+    mask_over_turn: bool = option(False, "Leave traces that hit the turn or token limit out of the loss.")
+    eval_data: str | None = option(None, "Questions to vote on every eval_steps steps; by default, at every save.")
+    eval_columns: list[str] | None = option(None, "As columns, for eval_data.")
+    eval_limit: int | None = option(None, "Use only the first questions of eval_data.")
+    eval_budget: int = option(8, "Traces for each of those questions.")
     # Defaults that differ from trl's.
-    use_vllm: bool = _option(False, "Sample on a vLLM server. See docs/vllm.md.")
-    vllm_mode: str = _option("server", "Only server is supported.")
-    vllm_server_base_url: str = _option("http://127.0.0.1:8000", "The server; or several, with commas between.")
-    vllm_importance_sampling_mode: str = _option("token_truncate", "As in trl. Its default can zero whole long traces.")
-    learning_rate: float | None = _option(None, "Default: 1e-5 for LoRA, 1e-6 for full fine-tuning.")
-    scale_rewards: str = _option("none", "none, or group to divide advantages by the group's deviation.")
-    disable_dropout: bool = _option(True, "Dropout would make the trained policy differ from the sampled one.")
+    use_vllm: bool = option(False, "Sample on a vLLM server. See docs/vllm.md.")
+    vllm_mode: str = option("server", "Only server is supported.")
+    vllm_server_base_url: str = option("http://127.0.0.1:8000", "The server; or several, with commas between.")
+    vllm_importance_sampling_mode: str = option("token_truncate", "As in trl. Its default can zero whole long traces.")
+    learning_rate: float | None = option(None, "Default: 1e-5 for LoRA, 1e-6 for full fine-tuning.")
+    scale_rewards: str = option("none", "none, or group to divide advantages by the group's deviation.")
+    disable_dropout: bool = option(True, "Dropout would make the trained policy differ from the sampled one.")
 
     def __post_init__(self) -> None:
         self._prepare()

@@ -1,5 +1,6 @@
 """Demonstrations for the cold start, played through the same episodes as rollouts."""
 
+import random
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from rtwi_train.answers import is_correct, normalise
+from rtwi_train.cycles import AGAIN
 from rtwi_train.data import DataSource
 from rtwi_train.errors import InputError
 from rtwi_train.models.family import Family
-from rtwi_train.question import Question
+from rtwi_train.question import Question, lettered
 from rtwi_train.rollout.episode import Environment, Episode
 from rtwi_train.rollout.sampling import Sample
 from rtwi_train.rollout.tools import MAX_CALLS_A_TURN
 from rtwi_train.rollout.zoom import View, box_for_call
 from rtwi_train.trace import read_traces
 from rtwi_train.training.preparing import training_questions
+
+OOPS = "Oops.\n"
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,11 @@ def load_scripts(args: Any, data: DataSource | None) -> list[Script]:
 
 
 def scripts_from_boxes(questions: list[Question], source: str) -> list[Script]:
-    if bad := [question for question in questions if not 1 <= len(question.boxes) <= MAX_CALLS_A_TURN]:
+    if bad := [
+        question
+        for question in questions
+        if not (question.image is not None) <= len(question.boxes) <= MAX_CALLS_A_TURN
+    ]:
         raise InputError(
             f"{source}: a cold start needs 1 to {MAX_CALLS_A_TURN} boxes in every row, or a trace file in `traces`. "
             f"{len(bad)} of {len(questions)} rows fail that; the first, id {bad[0].id!r}, has {len(bad[0].boxes)}"
@@ -67,7 +75,7 @@ class Demonstrations:
 
     def __init__(self, environment: Environment, scripts: list[Script]) -> None:
         # A demonstration is taught whole, whatever the limits on sampling.
-        settings = replace(environment.settings, max_turns=sys.maxsize, max_completion_length=sys.maxsize)
+        settings = replace(environment.settings, min_cycles=1, max_turns=sys.maxsize, max_completion_length=sys.maxsize)
         self._environment, self._scripts = replace(environment, settings=settings), scripts
 
     def __len__(self) -> int:
@@ -77,7 +85,9 @@ class Demonstrations:
         family, script = self._environment.family, self._scripts[index]
         posed = self._environment.pose(script.question)
         [episode] = posed.episodes(0, 1)
-        turns = script.turns or _zoom_and_answer(family, script.question, posed.gallery.view)
+        turns = script.turns or [
+            (family.write_reply(reply), []) for reply in self._replies(script.question, posed.gallery.views)
+        ]
         for number, (text, ids) in enumerate(turns, 1):
             going_on = episode.take_turn(Sample(_turn_ids(family, text, ids))) is not None
             if going_on != (number < len(turns)):
@@ -87,12 +97,23 @@ class Demonstrations:
                 )
         return episode
 
+    def _replies(self, question: Question, views: list[View]) -> list[str]:
+        """A zoom into the boxes, and the answer. With cycles, up to two others come first: guesses, or the same."""
+        family, rng = self._environment.family, random.Random(question.id)
+        boxes = [box_for_call(box, view.source.size, view.extent) for view in views for box in question.boxes]
+        looking = [family.write_zooms(boxes)] if boxes else []
+        replies, oops, right = [], "", family.write_answer(_gold(question))
+        for _ in range(rng.randrange(min(self._environment.settings.max_cycles, 3))):
+            guess = rng.choice([*lettered(question.options)] or [rng.choice(self._scripts).question.answer])
+            cycle = [family.write_answer(guess)] if rng.random() < 0.5 else [*looking, right]
+            replies += [oops + cycle[0], *cycle[1:]]
+            replies[-1], oops = replies[-1] + AGAIN, OOPS * (cycle[-1] != right)
+        first, *rest = [*looking, right]
+        return [*replies, oops + first, *rest]
 
-def _zoom_and_answer(family: Family, question: Question, view: View) -> list[tuple[str, list[int]]]:
-    answer = normalise(question.answer, question.options) if question.options else question.answer
-    boxes = [box_for_call(box, view.source.size, view.extent) for box in question.boxes]
-    replies = family.write_zooms(boxes), family.write_answer(answer)
-    return [(family.write_reply(reply), []) for reply in replies]
+
+def _gold(question: Question) -> str:
+    return normalise(question.answer, question.options) if question.options else question.answer
 
 
 def _turn_ids(family: Family, text: str, recorded: list[int]) -> list[int]:

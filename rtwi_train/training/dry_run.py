@@ -75,8 +75,9 @@ def _steps(args: RTWIConfig | ColdStartConfig, an_epoch: int) -> str:
 
 
 def _with_box(environment: Environment, question: Question) -> Question:
-    width, height = environment.pose(question).gallery.source.size
-    return replace(question, boxes=question.boxes[:1] or [[0, 0, width / 4, height / 4]])
+    environment.family.check_questions([question])
+    corners = [[side / 4 for side in view.box] for view in environment.gallery(question).views]
+    return replace(question, boxes=question.boxes[:1] or corners)
 
 
 def _render(environment: Environment, episode: Episode) -> str:

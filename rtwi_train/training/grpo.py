@@ -23,7 +23,7 @@ from rtwi_train.models import attention
 from rtwi_train.plugins import Function
 from rtwi_train.question import Question
 from rtwi_train.rewards import Term
-from rtwi_train.rollout.episode import Episode
+from rtwi_train.rollout.episode import Environment, Episode
 from rtwi_train.rollout.loop import roll_out
 from rtwi_train.rollout.sampling import Sampling, derived_seed
 from rtwi_train.training import monitor
@@ -60,10 +60,12 @@ class RTWITrainer(Run, GRPOTrainer):
             self.task = Task(args, train_dataset, reward_terms)
             model = chosen_model(model, args)
             self.environment = prepare_environment(model, args, processing_class, tools)
+            self.environment.family.check_questions(self.task.questions + self.task.eval_questions)
             server = connect(args, self.environment.family)
         self.reward = self.task.reward
         self.policy = prepare_policy(model, args, self.environment.family, peft_config)
         self.rollouts = ServerRollouts(self, server) if server else LocalRollouts(self)
+        trained = {each: each.data for each in self.policy.model.parameters() if each.requires_grad}
         args.use_vllm = False  # trl would start a client of its own. Afterwards it only turns on the loss's correction
         super().__init__(
             model=self.policy.model,
@@ -76,12 +78,15 @@ class RTWITrainer(Run, GRPOTrainer):
             optimizers=optimizers,
         )
         self.use_vllm = args.use_vllm = server is not None
+        for parameter, data in trained.items():
+            if parameter.dtype != data.dtype:  # trl puts QLoRA's adapter in 16 bits, where small updates vanish
+                parameter.data = data.to(parameter.device)
         self.max_completion_length = self.environment.settings.max_completion_length
         if self.ref_model is not None:
             attention.install(self.accelerator.unwrap_model(self.ref_model))
         self._micro_batches: list[list[Pass]] = []
         self._micro_step, self._seconds = 0, 0.0
-        self._watchdog = Watchdog()
+        self._watchdog = Watchdog(bool(self.policy.family.vision_modules))
 
     @property
     def can_resume_here(self) -> bool:
@@ -94,15 +99,17 @@ class RTWITrainer(Run, GRPOTrainer):
             return super().train(*args, **kwargs)
 
     def sample_groups(self, questions: list[Question]) -> Groups:
-        return self._sample(questions, self.args.num_generations, Sampling(self.args.temperature))
+        return self._sample(questions, self.args.num_generations, Sampling(self.args.temperature), self.environment)
 
     def evaluate(self, *_: Any, metric_key_prefix: str = "eval", **__: Any) -> dict[str, float]:
         """Votes on `eval_data`, which the ranks share out. It leaves the course of training as it was."""
         args, own = self.args, self.task.eval_questions[ranks.rank() :: ranks.count()]
         with self.keeping_progress(), self._sampling("eval"):
-            groups = self.task.grade(self._sample(own, args.eval_budget, paper_sampling(self.policy.family)))
-        every = ranks.gather([[episode.trace for episode in group] for group in groups if group])
-        traces = [group for part in every for group in part]
+            engine = self.rollouts.engine(paper_sampling(self.policy.family))
+            groups = roll_out(engine, self.environment, own, args.eval_budget, skip=report_skip)
+            # Only the traces are kept: an episode holds its images' features.
+            sampled = [[episode.trace for episode in self.task.grade([group])[0]] for group in groups]
+        traces = [group for part in ranks.gather(sampled) for group in part]
         with ranks.together():
             if args.should_save and traces:
                 save_groups(Path(args.output_dir, "eval", f"step-{self.state.global_step:06d}.jsonl"), traces)
@@ -178,20 +185,23 @@ class RTWITrainer(Run, GRPOTrainer):
         with self.rollouts.current(), ranks.together(), self.termination.at_once():
             yield
 
-    def _sample(self, questions: list[Question], size: int, sampling: Sampling) -> Groups:
-        groups = roll_out(self.rollouts.engine(sampling), self.environment, questions, size, skip=report_skip)
+    def _sample(self, questions: list[Question], size: int, sampling: Sampling, environment: Environment) -> Groups:
+        groups = roll_out(self.rollouts.engine(sampling), environment, questions, size, skip=report_skip)
         by_id = {group[0].trace.qid: group for group in groups}
         return [by_id.get(question.id, []) for question in questions]
 
+    def _graded_groups(self, questions: list[Question]) -> Groups:
+        return self.task.grade(self.sample_groups(questions))
+
     def _rewarded_groups(self, questions: list[Question]) -> Groups:
-        groups = self.task.grade(self.sample_groups(questions))
+        groups = self._graded_groups(questions)
         for group in groups:
             self.reward.assign([episode.trace for episode in group])
         return groups
 
     def _new_batch(self, asked: list[Question]) -> Groups:
         args, step = self.args, self.state.global_step
-        with self._sampling(self._micro_step):
+        with self._sampling((step, asked[0].id)):
             first = self._rewarded_groups(asked)
             groups = self.task.refilled(first, asked, self._rewarded_groups, args.max_refills)
             if args.should_save and args.trace_steps and step % args.trace_steps < args.steps_a_batch:

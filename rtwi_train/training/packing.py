@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -15,9 +15,20 @@ from rtwi_train.models.segment import Segment
 from rtwi_train.rollout.episode import Episode
 
 
-def split_by_tokens(episodes: Sequence[Episode], budget: int) -> list[list[Episode]]:
+class Continuation(Protocol):
+    @property
+    def prompt(self) -> Segment: ...
+
+    @property
+    def suffix(self) -> Segment: ...
+
+
+Row = TypeVar("Row", bound=Continuation)
+
+
+def split_by_tokens(episodes: Sequence[Row], budget: int) -> list[list[Row]]:
     """Packs of at most `budget` tokens. A group is split only if it exceeds the budget, and a trace never."""
-    packs: list[list[Episode]] = []
+    packs: list[list[Row]] = []
     room = 0
     for prompt, members in groupby(episodes, lambda episode: episode.prompt):
         group = list(members)
@@ -34,14 +45,12 @@ def split_by_tokens(episodes: Sequence[Episode], budget: int) -> list[list[Episo
     return packs
 
 
-def score(policy: Policy, model: nn.Module, episodes: Sequence[Episode]) -> tuple[Tensor, Any]:
-    """Log-probabilities and entropies of the sampled tokens, episode after episode, from one forward pass.
+def pack(policy: Policy, rows: Sequence[Continuation]) -> tuple[Segment, np.ndarray, Spans, list[np.ndarray]]:
+    """One sequence. Each suffix attends to its prompt and to itself, at the positions that it would have alone.
 
-    Each suffix attends to its prompt and to itself, at the positions that it would have alone.
-    `model` needs trl's fused head, which computes logits in chunks.
+    Last come each row's places in it: of its prompt's last token, then of its suffix.
     """
-    packed, positions, spans = Segment(), [], []
-    read: list[int] = []
+    packed, positions, spans, places = Segment(), [], [], []
 
     def place(segment: Segment, start: int, context: np.ndarray) -> tuple[np.ndarray, int]:
         indices = np.arange(len(packed), len(packed) + len(segment))
@@ -51,21 +60,21 @@ def score(policy: Policy, model: nn.Module, episodes: Sequence[Episode]) -> tupl
         spans.append((indices, np.concatenate([context, indices])))
         return indices, end
 
-    for prompt, group in groupby(episodes, lambda episode: episode.prompt):
+    for prompt, group in groupby(rows, lambda row: row.prompt):
         shared, end = place(prompt, 0, np.arange(0))
-        for episode in group:
-            own, _ = place(episode.suffix, end, shared)
-            # A token is predicted from the one before it, which for a suffix's first is the prompt's last.
-            read += np.concatenate([shared[-1:], own])[episode.sampled].tolist()
-    targets = [token for episode in episodes for token in episode.trace.token_ids]
-    output = policy.forward(
-        model,
-        packed,
-        np.concatenate(positions, axis=-1),
-        Spans(spans, policy.device),
-        read,
-        ranks.most if is_sharded(model) else int,
-        shift_labels=torch.tensor([targets], device=policy.device),
-        fused_lm_head=True,
-    )
+        places += [np.concatenate([shared[-1:], place(row.suffix, end, shared)[0]]) for row in group]
+    return packed, np.concatenate(positions, axis=-1), Spans(spans, policy.device), places
+
+
+def score(policy: Policy, model: nn.Module, episodes: Sequence[Episode]) -> tuple[Tensor, Any]:
+    """Log-probabilities and entropies of the sampled tokens, episode after episode, from one forward pass.
+
+    `model` needs trl's fused head, which computes logits in chunks.
+    """
+    packed, positions, spans, places = pack(policy, episodes)
+    # A token is predicted from the one before it.
+    read = [at for own, episode in zip(places, episodes, strict=True) for at in own[episode.sampled].tolist()]
+    targets = torch.tensor([[token for episode in episodes for token in episode.trace.token_ids]], device=policy.device)
+    most = ranks.most if is_sharded(model) else int
+    output = policy.forward(model, packed, positions, spans, read, most, shift_labels=targets, fused_lm_head=True)
     return output.log_probs[0], None if output.entropy is None else output.entropy[0]

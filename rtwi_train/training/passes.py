@@ -47,7 +47,8 @@ def _idle_episode(environment: Environment) -> Episode:
     bare = replace(
         environment, settings=replace(environment.settings, system_prompt="", describe_tools=False, max_pixels=1)
     )
-    [episode] = bare.pose(Question("idle", Image.new("RGB", (1, 1)), "?", "")).episodes(0, 1)
+    image = Image.new("RGB", (1, 1)) if environment.family.vision_modules else None
+    [episode] = bare.pose(Question("idle", image, "?", "")).episodes(0, 1)
     episode.take_turn(Sample([environment.family.end_of_turn_id] * 2))
     episode.trace.advantage = 0.0
     return episode

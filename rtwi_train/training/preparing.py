@@ -60,7 +60,7 @@ def prepare_policy(model: Any, args: Any, family: Family, peft_config: Any) -> P
     if args.zero_stage == 3:
         # Its loader notes renamings that it did not apply. Saving would undo them, to names that nothing loads.
         without_peft(model)._weight_conversions = None
-    return Policy(_make_trainable(model, args, family, peft_config), family)
+    return Policy(_make_trainable(model, args, family, peft_config), family, args.bf16 or args.fp16)
 
 
 def _make_trainable(model: Any, args: Any, family: Family, peft_config: Any) -> Any:

@@ -25,6 +25,19 @@ from rtwi_train.training.checkpoints import saving
 SERVED = ".served"  # in the run's folder: the adapter that the server reads
 
 
+@contextmanager
+def whole_model(trainer: Any) -> Iterator[None]:
+    """All ranks enter this together. Inside, ZeRO-3's weights are gathered, and running them needs no other rank."""
+    stack = ExitStack()
+    if is_sharded(trainer.model):
+        checkpointing = {"gradient_checkpointing_kwargs": trainer.args.activation_checkpointing_kwargs}
+        stack.enter_context(unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator, **checkpointing))
+    try:
+        yield
+    finally:
+        stack.close()  # trl puts ZeRO-3's hooks back only if it sees no exception
+
+
 class LocalRollouts:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -34,19 +47,13 @@ class LocalRollouts:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """All ranks enter this together. Inside, each samples from the current weights as much as it likes."""
-        trainer, stack = self._trainer, ExitStack()
-        if is_sharded(trainer.model):
-            checkpointing = {"gradient_checkpointing_kwargs": trainer.args.activation_checkpointing_kwargs}
-            stack.enter_context(
-                unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator, **checkpointing)
-            )
-        trainer.model.eval()
-        try:
-            yield
-        finally:
-            stack.close()  # trl puts ZeRO-3's hooks back only if it sees no exception
-            trainer.model.train()
+        """Inside, each rank samples from the current weights as much as it likes."""
+        with whole_model(self._trainer):
+            self._trainer.model.eval()
+            try:
+                yield
+            finally:
+                self._trainer.model.train()
 
     def close(self) -> None:
         pass
@@ -72,10 +79,10 @@ class ServerRollouts:
 
     def close(self) -> None:
         """Leaves nothing of the run on the server."""
+        if self._server.adapter and self._trainer.args.should_save:  # else the folder may be another process's
+            shutil.rmtree(self._folder, ignore_errors=True)
         self._step = -1
         self._server.use_adapter(None)
-        if self._trainer.args.should_save:
-            shutil.rmtree(self._folder, ignore_errors=True)
 
     @property
     def _folder(self) -> Path:

@@ -42,6 +42,7 @@ class ColdStartTrainer(Run):
             scripts = load_scripts(args, train_dataset)
             model = chosen_model(model, args)
             self.environment = prepare_environment(model, args, processing_class, tools)
+            self.environment.family.check_questions(script.question for script in scripts)
         self.policy = prepare_policy(model, args, self.environment.family, peft_config)
         add_fused_lm_head(without_peft(self.policy.model))
         super().__init__(

@@ -10,7 +10,7 @@ from rtwi_train.data import DataSource, Origin, load_questions
 from rtwi_train.errors import InputError
 from rtwi_train.plugins import named_functions
 from rtwi_train.question import Question
-from rtwi_train.rewards import DEFAULT_WEIGHTS, Reward, Term
+from rtwi_train.rewards import Reward, Term
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.training.preparing import training_questions
 
@@ -62,7 +62,7 @@ def report_skip(error: InputError) -> None:
 
 
 def _reward(args: Any, given: Iterable[str | Term]) -> Reward:
-    terms = named_functions([*(args.reward_terms or []), *given], taken=DEFAULT_WEIGHTS)
+    terms = named_functions([*(args.reward_terms or []), *given], taken=args.term_weights)
     weights = [1.0] * len(terms) if args.reward_weights is None else args.reward_weights
     if len(weights) != len(terms):
         raise InputError(

@@ -9,7 +9,7 @@ from rtwi_train.files import replacing
 from rtwi_train.trace import Trace, write_traces
 from rtwi_train.voting import VoteOptions
 
-FIGURES = ("pass@1", "majority", "rtwi", "tool_rate", "tokens_per_trace")
+FIGURES = ("pass@1", "majority", "rtwi", "tool_rate", "tokens_per_trace", "cycles", "oops")
 
 
 def figures_of(groups: Sequence[list[Trace]]) -> dict[str, float]:

@@ -11,7 +11,8 @@ MAX_SERVER_GAP = 0.5  # nats a token. Rounding gives hundredths
 
 
 class Watchdog:
-    def __init__(self) -> None:
+    def __init__(self, has_tools: bool) -> None:
+        self._has_tools = has_tools
         self._streaks: Counter[str] = Counter()
 
     def see(self, metrics: Mapping[str, float]) -> None:
@@ -21,7 +22,7 @@ class Watchdog:
             raise InputError(
                 f"no question of the last {PATIENCE} batches could be asked. Restore the images, then resume"
             )
-        if self._lasts("tools", metrics.get("tools/rate") == 0):
+        if self._lasts("tools", self._has_tools and metrics.get("tools/rate") == 0):
             warnings.warn(
                 f"no trace of the last {PATIENCE} batches got a crop. A model that never zooms cannot learn to: "
                 "see tools/errors, give it a cold start, or raise tool_weight",

@@ -13,7 +13,7 @@ from transformers import PrinterCallback, TrainerCallback
 from bench.workload import Workload, dtype_name
 from rtwi_train.models.loading import load_model
 
-PHASES = ("rollout_vision", "rollout", "update_vision", "update")  # the second and the last without the vision tower
+PHASES = ("rollout_vision", "rollout", "update_vision", "update")  # vision: image processor, tower
 
 
 def now() -> float:
@@ -46,6 +46,7 @@ def shared_options(work: Workload) -> dict[str, Any]:
     return {
         "output_dir": str(work.folder / "run"),
         "learning_rate": 1e-6,
+        "max_grad_norm": 0.0,  # clipping would hide a wrong scale from the comparison
         "activation_checkpointing": work.checkpointing,
         "bf16": dtype_name() == "bfloat16",
         "use_cpu": not torch.cuda.is_available(),
@@ -75,8 +76,18 @@ class Meter(TrainerCallback):
         self._gradient: Any = 0
         for name in work.family.vision_modules:
             tower = getattr(model.get_base_model().model, name)
-            tower.register_forward_pre_hook(lambda *_: self._enter(self._phase + "_vision"))
-            tower.register_forward_hook(lambda *_: self._enter(self._phase.removesuffix("_vision")))
+            tower.forward = self._as_vision(tower.forward)
+        images = type(work.family.processor.image_processor)
+        images.__call__ = self._as_vision(images.__call__)
+
+    def _as_vision(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            self._enter(self._phase + "_vision")
+            result = function(*args, **kwargs)
+            self._enter(self._phase.removesuffix("_vision"))
+            return result
+
+        return timed
 
     def as_rollout(self, sample: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any) -> Any:

@@ -54,7 +54,7 @@ def grpo(work: Workload, micro_batch: int) -> dict[str, Any]:
 
 
 def best_micro_batch(work: Workload) -> int:
-    """Tries larger ones for as long as a trace's forward and backward pass gets faster, and memory lasts."""
+    """By the time of a trace's forward and backward pass. A CPU gives up once that has plainly started to rise."""
     trainer, rows = _grpo_trainer(work, 1), work.episodes(work.batch) * work.questions
     if work.checkpointing:
         trainer.model.activation_checkpointing_enable()
@@ -71,12 +71,13 @@ def best_micro_batch(work: Workload) -> int:
 
     seconds_a_row(work.episodes(0)[:1])
     times: dict[int, float] = {}
+    on_gpu = torch.cuda.is_available()
     for size in (size for size in range(1, len(rows) + 1) if len(rows) % size == 0):
         try:
-            times[size] = seconds_a_row(rows[:size])
+            times[size] = min(seconds_a_row(rows[:size]) for _ in range(1 + 2 * on_gpu))
         except torch.OutOfMemoryError:
             break
-        if times[size] > min(times.values()):
+        if not on_gpu and times[size] > 1.02 * min(times.values()):
             break
     return min(times, key=times.__getitem__)
 
@@ -136,13 +137,13 @@ def _grpo_trainer(work: Workload, micro_batch: int) -> Any:
 
         def image_zoom_in_tool(self, bbox_2d: list[float], label: str = "", img_idx: int = 0) -> list[dict[str, Any]]:
             own = gallery(self.number)
-            return [{"type": "image", "image": own.picture(zoom.image_zoom_in_tool([own.view], bbox_2d)).image}]
+            return [{"type": "image", "image": own.picture(zoom.image_zoom_in_tool(own.views, bbox_2d)).image}]
 
         image_zoom_in_tool.__doc__ = zoom.image_zoom_in_tool.__doc__
         del image_zoom_in_tool.__annotations__["return"]  # it would go into the prompt
 
     def with_prompts(rows: dict[str, list[int]]) -> dict[str, Any]:
-        images = [{"type": "image", "image": gallery(number).overview.image} for number in rows["number"]]
+        images = [{"type": "image", "image": gallery(number).overviews[0].image} for number in rows["number"]]
         system = message("system", text_part(work.settings.system_prompt))
         return {**rows, "prompt": [[system, message("user", image, text_part(QUESTION))] for image in images]}
 

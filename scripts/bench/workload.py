@@ -63,7 +63,7 @@ def save_random_model(shape: str, folder: Path) -> None:
 
 @dataclass
 class Workload:
-    """The first batch warms up, on small images and short turns. Every question has an image of its own."""
+    """The first batch warms up; on a CPU, with small images and short turns. Every question has an image of its own."""
 
     model: str
     folder: Path
@@ -111,9 +111,12 @@ class Workload:
         numbers = range(self.batch * (self.repeats + 2))
         return [Question(str(n), self.folder / f"{n}.jpg", QUESTION, "A", boxes=[[0, 0, 48, 48]]) for n in numbers]
 
+    def _is_small(self, number: int) -> bool:
+        return number < self.batch and not torch.cuda.is_available()
+
     def save_images(self) -> None:
         for number, question in enumerate(self.asked()):
-            side = self.source_side if number >= self.batch else WARM_UP_SIDE
+            side = WARM_UP_SIDE if self._is_small(number) else self.source_side
             if self.image:
                 image = ImageOps.contain(Image.open(self.image).convert("RGB"), (side, side)).rotate(number)
             else:
@@ -123,7 +126,7 @@ class Workload:
 
     def script(self, number: int, idx: int) -> list[list[int]]:
         """A trace's turns. Every trace has crops of its own, and every other one is right."""
-        family, rng, warming = self.family, random.Random(f"{number}/{idx}"), number < self.batch
+        family, rng, warming = self.family, random.Random(f"{number}/{idx}"), self._is_small(number)
         letters = [token for letter in ascii_lowercase for token in family.tokens.text(letter, ())]
         corners = [[rng.randrange(700), rng.randrange(700)] for _ in range(self.turns - 1)]
         replies = [
