@@ -21,7 +21,9 @@ _OOPS = re.compile(rf"\b(?:{'|'.join(OOPS_WORDS)})\b", re.IGNORECASE)
 class Cycle(NamedTuple):
     answer: str | None
     right: bool  # by rule
-    tokens: slice  # of the trace's sampled tokens, without the request for another cycle and the end of the turn
+    # The answer's last token may hold the start of a request for another cycle, so it is given as text alone.
+    tokens: slice  # of the trace's sampled tokens
+    ending: str
 
 
 def asks_again(reply: str) -> bool:
@@ -34,10 +36,10 @@ def cycles_of(trace: Trace) -> Iterator[Cycle]:
     for turn, (first, last) in zip(trace.turns[:whole], trace.turn_boundaries, strict=False):
         if not turn.call_spans:
             text = turn.text.rstrip().removesuffix(AGAIN).rstrip()
-            count = sum(done < len(text) for done in accumulate(turn.token_lengths[:-1], initial=0))
+            count = max(sum(end < len(text) for end in accumulate(turn.token_lengths)), 1)
             answer = extract_answer(text.rpartition("</think>")[2])
             right = same_answer(answer, trace.ground_truth or "", trace.options)
-            yield Cycle(answer, right, slice(start, first + max(count, 1)))
+            yield Cycle(answer, right, slice(start, first + count), text[sum(turn.token_lengths[:count]) :])
             start = last + 1
 
 

@@ -61,7 +61,10 @@ class Toy:
         phrases = [*re.findall("<tool_call>(.*?)</tool_call>", "".join(calls), re.DOTALL), *phrases]
         set_seed(seed)
         model, processor = tiny_qwen3_vl([*phrases, questions[0].question, "\\boxed{0}", "user\n", "assistant\n"])
-        limits = {"max_steps": self.cold_start_steps, "max_turn_tokens": TOKENS_A_CALL * len(questions[0].boxes)}
+        limits: dict[str, Any] = {
+            "max_steps": self.cold_start_steps,
+            "max_turn_tokens": TOKENS_A_CALL * len(questions[0].boxes),
+        }
         args = ColdStartConfig(**SETTINGS | settings, **COLD_START, **limits, output_dir=str(out), seed=seed)
         vision = {"params": model.model.visual.parameters(), "lr": 6e-4}
         language = {"params": [*model.model.language_model.parameters(), *model.lm_head.parameters()], "lr": 2e-3}

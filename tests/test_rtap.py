@@ -137,9 +137,9 @@ def test_a_text_model_is_sampled_and_scored_as_a_plain_pass_would(folders, tmp_p
 def test_the_generator_sees_one_cycle_learns_balanced_and_leaves_the_policy_alone(folders, tmp_path):
     trainer = tiny.rtap_trainer(folders["qwen"], tmp_path, confidence_learning_rate=0.01, train_vision=True)
     generator, [group] = trainer.generator, trainer.sample_groups(tiny.questions(1))
-    examples = [example for episode in group for example in examples_of(episode)]
-    spelt = [trainer.policy.family.tokens.decode(each.suffix.ids)[-9:] for each in examples]
-    assert spelt == [f"\\boxed{{{letter}}}" for letter in "ABACBA"]
+    examples = [example for episode in group for example in examples_of(episode, trainer.policy.family.tokens)]
+    spelt = [trainer.policy.family.tokens.decode(each.suffix.ids) for each in examples]
+    assert [text.rpartition("\\boxed{")[2] for text in spelt] == [letter + "}" for letter in "ABACBA"]
     assert [len(each.suffix.pictures) for each in examples] == [0, 0, 1, 0, 1, 0]
     before = tiny.trainable(trainer.model), score(trainer.policy, trainer.model, group)[0]
     for _ in range(30):

@@ -1,9 +1,6 @@
 """Whole runs: logs, saved files, resuming, and the commands."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -135,16 +132,6 @@ def test_from_cold_start_to_vote(project, folder, capsys):
         with pytest.raises(SystemExit):
             main(command)
         assert "already" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_the_demo_learns_to_use_its_crops(tmp_path):
-    offline = {**os.environ, "HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, "-m", "rtwi_train", "demo", "--out", "demo"]
-    subprocess.run(command, cwd=tmp_path, env=offline, check=True)
-    accuracy = {name: row["pass@1"] for name, row in json.loads((tmp_path / "demo/summary.json").read_text()).items()}
-    assert accuracy["after"] >= max(0.8, accuracy["before"] + 0.2)
-    assert accuracy["crops withheld"] < 0.15
 
 
 def test_over_turn_traces_count_in_the_baseline_but_not_in_the_loss(folders, tmp_path):

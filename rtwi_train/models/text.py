@@ -30,7 +30,7 @@ class Text(Family):
         plain = [{**each, "content": "".join(part["text"] for part in each["content"])} for each in messages]
         return super()._render(plain, **options)
 
-    def _needs_vision(self, *_: Any) -> NoReturn:
+    def _needs_vision(self, *_: Any, **__: Any) -> NoReturn:
         raise InputError("this model reads only text")
 
     picture = encode = write_zooms = _result_messages = _needs_vision

@@ -45,6 +45,13 @@ class LocalEngine:
         self._shortcuts = Shortcuts(policy.model, sampling=True, may_merge=not policy.mixed_precision)
         self.close()
 
+    def close(self) -> None:
+        self._starting: dict[Episode, Watch | None] = {}
+        self._rows: list[Row] = []
+        self._between_turns: dict[Episode, Row] = {}
+        self._prompts: dict[Segment, tuple[int, int]] = {}  # each one's group in the cache, and its last position
+        self._cache = SharedCache([], 0, self._policy.device)
+
     @property
     def room(self) -> int:
         return 0 if self._rows else self.batch_size - len(self._starting)
@@ -68,13 +75,6 @@ class LocalEngine:
                 self._step(ready)
         self._rows = [row for row in self._rows if row.episode not in self._between_turns]
         return [(episode, row.sample) for episode, row in self._between_turns.items()]
-
-    def close(self) -> None:
-        self._starting: dict[Episode, Watch | None] = {}
-        self._rows: list[Row] = []
-        self._between_turns: dict[Episode, Row] = {}
-        self._prompts: dict[Segment, tuple[int, int]] = {}  # each one's group in the cache, and its last position
-        self._cache = SharedCache([], 0, self._policy.device)
 
     def draw(self, logits: Tensor, rows: list[Row]) -> Tensor:
         return draw(logits, self._sampling, self._banned)

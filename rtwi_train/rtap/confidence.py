@@ -18,6 +18,7 @@ from rtwi_train.cycles import cycles_of
 from rtwi_train.errors import InputError
 from rtwi_train.models.policy import Policy, without_peft
 from rtwi_train.models.segment import Segment
+from rtwi_train.models.tokens import Tokens
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.training.packing import pack, split_by_tokens
 
@@ -32,12 +33,13 @@ class Example(NamedTuple):
     right: bool
 
 
-def examples_of(episode: Episode) -> list[Example]:
+def examples_of(episode: Episode, tokens: Tokens) -> list[Example]:
     ids, trace, examples = episode.suffix.ids, episode.trace, []
     for cycle in cycles_of(trace):
         places = episode.sampled[cycle.tokens]
         own = [picture for at, picture in episode.pictures_at if places[0] <= at <= places[-1]]
-        examples.append(Example(episode.prompt, Segment(ids[places[0] : places[-1] + 1], own), cycle.right))
+        written = ids[places[0] : places[-1] + 1] + tokens.text(cycle.ending, ())
+        examples.append(Example(episode.prompt, Segment(written, own), cycle.right))
     if examples and trace.verdict == "right":  # the judge sees only the answer that counts
         examples[-1] = examples[-1]._replace(right=True)
     return examples

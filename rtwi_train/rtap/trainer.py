@@ -53,7 +53,7 @@ class RTAPTrainer(RTWITrainer):
                 groups = self._sample(
                     random.sample(questions, count), args.confidence_samples, Sampling(args.temperature), single
                 )
-                self._examples = _examples(self.task.grade(groups))
+                self._examples = self._examples_of(self.task.grade(groups))
             loss = self.update_generator()
             if (step + 1) % self.state.logging_steps == 0:
                 Trainer.log(self, {"confidence/pretraining_step": step + 1, "confidence/pretraining_loss": loss})
@@ -71,9 +71,14 @@ class RTAPTrainer(RTWITrainer):
         with whole_model(self) if self.generator and self.use_vllm else nullcontext(), super()._sampling(purpose):
             yield
 
+    def _examples_of(self, groups: Groups) -> list[Example]:
+        return [
+            each for group in groups for episode in group for each in examples_of(episode, self.policy.family.tokens)
+        ]
+
     def _graded_groups(self, questions: list[Question]) -> Groups:
         groups = super()._graded_groups(questions)
-        rated = iter(self.generator.rate(_examples(groups)) if self.generator else ())
+        rated = iter(self.generator.rate(self._examples_of(groups)) if self.generator else ())
         for episode in (episode for group in groups for episode in group):
             own = reliability_confidences(episode.trace, self.args.reliability_k)
             episode.trace.confidences = list(islice(rated, len(own))) if self.generator else own
@@ -81,7 +86,7 @@ class RTAPTrainer(RTWITrainer):
 
     def _new_batch(self, asked: list[Question]) -> Groups:
         groups = super()._new_batch(asked)
-        self._examples += _examples(groups) if self.generator else []
+        self._examples += self._examples_of(groups) if self.generator else []
         own = [(count_cycles(each.trace), each.trace.stop_reason == "aborted") for group in groups for each in group]
         if every := [pair for part in ranks.gather(own) for pair in part]:
             self._record(dict(zip(("cycles/mean", "cycles/cut"), map(fmean, zip(*every, strict=True)), strict=True)))
@@ -114,7 +119,3 @@ class _GeneratorUpdates(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if self._trainer.can_resume_here:
             self._trainer._record({"confidence/loss": self._trainer.update_generator()})
-
-
-def _examples(groups: Groups) -> list[Example]:
-    return [example for group in groups for episode in group for example in examples_of(episode)]

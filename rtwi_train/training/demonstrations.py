@@ -99,7 +99,8 @@ class Demonstrations:
 
     def _replies(self, question: Question, views: list[View]) -> list[str]:
         """A zoom into the boxes, and the answer. With cycles, up to two others come first: guesses, or the same."""
-        family, rng = self._environment.family, random.Random(question.id)
+        # A built-in scene is seeded by its id alone, and the cycles must not give its answer away.
+        family, rng = self._environment.family, random.Random(f"cycles of {question.id}")
         boxes = [box_for_call(box, view.source.size, view.extent) for view in views for box in question.boxes]
         looking = [family.write_zooms(boxes)] if boxes else []
         replies, oops, right = [], "", family.write_answer(_gold(question))
