@@ -1,6 +1,7 @@
 """The options of both trainers. docs/training.md describes them."""
 
 import math
+import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
@@ -103,8 +104,9 @@ class RunOptions:
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:
             self.activation_checkpointing = True
         self.dataloader_pin_memory = False  # batches hold no tensors
-        if not torch.accelerator.is_available() and self.ddp_backend is None:
-            self.use_cpu = True  # several CPU processes would otherwise each train alone
+        if not torch.accelerator.is_available():
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed, if installed, warns on standard output
+            self.use_cpu |= self.ddp_backend is None  # several CPU processes would otherwise each train alone
 
     def _check_resolved(self: Any) -> None:
         if self.n_gpu > 1:
