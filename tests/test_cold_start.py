@@ -30,7 +30,7 @@ def test_the_update_is_that_of_plain_cross_entropy(folder, tmp_path, batch, accu
     assert trainer.state.log_history[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
 
 
-@pytest.mark.parametrize("name", tiny.BUILDERS)
+@pytest.mark.parametrize("name", ["qwen", "thinking", "qwen25", "smol"])
 def test_a_row_becomes_zooms_into_its_boxes_and_an_answer(folders, tmp_path, name):
     boxes = [[64, 32, 128, 96], [0, 0, 256, 128]]
     question = replace(tiny.questions(1)[0], boxes=boxes, options=["no", "yes"], answer="yes")

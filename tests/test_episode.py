@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from transformers import LlamaConfig
+from transformers import GPT2Config
 
 from rtwi_train import InputError
 from rtwi_train.models.family import fit_grid
@@ -309,6 +309,6 @@ def test_a_thin_crop_runs(folder):
 
 
 def test_an_unknown_family_lists_the_known_ones(tmp_path):
-    LlamaConfig().save_pretrained(tmp_path)
-    with pytest.raises(InputError, match=r"'llama' are not supported.*Qwen3-VL.*SmolVLM"):
+    GPT2Config().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"'gpt2' are not supported.*Qwen3-VL.*SmolVLM"):
         load_family(str(tmp_path))

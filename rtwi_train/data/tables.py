@@ -91,7 +91,8 @@ def _find_header(path: Path, lines: list[str], is_header: IsHeader) -> tuple[int
                 return number, delimiter
     raise InputError(
         f"{path}: no header with an image, a question and an answer column. The file starts "
-        f"{''.join(lines[:1]).strip()!r:.120}; name other columns as in --columns question=prompt"
+        f"{''.join(lines[:1]).strip()!r:.120}; name other columns as in --columns question=prompt, "
+        "or give image=none for a text-only model"
     )
 
 

@@ -56,7 +56,11 @@ def load_family(model: Any, processor: Any = None) -> Family:
         raise InputError(
             "this model was not loaded from a folder or the Hub, so pass its processor as processing_class"
         )
-    return kind(config, processor or AutoProcessor.from_pretrained(config.name_or_path, trust_remote_code=False))
+    try:
+        processor = processor or AutoProcessor.from_pretrained(config.name_or_path, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load the processor or tokenizer of {config.name_or_path}: {error}") from None
+    return kind(config, processor)
 
 
 def load_model(name: str, dtype: str, **options: Any) -> Any:

@@ -66,9 +66,9 @@ class RTAPTrainer(RTWITrainer):
             return self.generator.learn(examples)
 
     @contextmanager
-    def _sampling(self, purpose: object) -> Iterator[None]:
+    def _current_weights(self) -> Iterator[None]:
         # The generator runs here even when the policy is sampled on a server.
-        with whole_model(self) if self.generator and self.use_vllm else nullcontext(), super()._sampling(purpose):
+        with super()._current_weights(), whole_model(self) if self.generator and self.use_vllm else nullcontext():
             yield
 
     def _examples_of(self, groups: Groups) -> list[Example]:

@@ -4,7 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -182,8 +182,11 @@ class RTWITrainer(Run, GRPOTrainer):
     def _sampling(self, purpose: object) -> Iterator[None]:
         """Seeded by its place in the run, so that a resumed run draws the same, wherever the last one stopped."""
         set_seed(derived_seed(self.args.seed, ranks.rank(), purpose))
-        with self.rollouts.current(), ranks.together(), self.termination.at_once():
+        with self._current_weights(), ranks.together(), self.termination.at_once():
             yield
+
+    def _current_weights(self) -> AbstractContextManager[None]:
+        return self.rollouts.current()
 
     def _sample(self, questions: list[Question], size: int, sampling: Sampling, environment: Environment) -> Groups:
         groups = roll_out(self.rollouts.engine(sampling), environment, questions, size, skip=report_skip)
