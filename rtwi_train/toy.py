@@ -51,16 +51,20 @@ class Toy:
     grpo_steps: int
     cold_start_level: str = "easy"
     learning_rate: float = 3e-3  # of GRPO
+    cold_start_seed: int | None = None  # of one cold start that serves every seed
 
     def cold_start(self, out: Path, seed: int) -> None:
+        seed = seed if self.cold_start_seed is None else self.cold_start_seed
         count = self.cold_start_steps * COLD_START["per_device_train_batch_size"]
         questions = load_questions(self._source(self.cold_start_level, "train", count, seed))
         calls = [Qwen3VL.write_zooms([box_for_call(box, (SIDE,) * 2) for box in q.boxes]) for q in questions[:200]]
         phrases = re.findall("<tool_call>(.*?)</tool_call>", "".join(calls), re.DOTALL)
         set_seed(seed)
         model, processor = tiny_qwen3_vl([*phrases, questions[0].question, "\\boxed{0}", "user\n", "assistant\n"])
-        limits = {"max_steps": self.cold_start_steps, "max_turn_tokens": TOKENS_A_CALL * len(questions[0].boxes)}
-        args = ColdStartConfig(**SETTINGS, **COLD_START, **limits, output_dir=str(out), seed=seed)
+        settings = {**SETTINGS, "max_turn_tokens": TOKENS_A_CALL * len(questions[0].boxes)}
+        args = ColdStartConfig(
+            **settings, **COLD_START, max_steps=self.cold_start_steps, output_dir=str(out), seed=seed
+        )
         vision = {"params": model.model.visual.parameters(), "lr": 6e-4}
         language = {"params": [*model.model.language_model.parameters(), *model.lm_head.parameters()], "lr": 2e-3}
         optimizer = torch.optim.AdamW([vision, language], betas=(0.9, 0.95), weight_decay=0, fused=True)

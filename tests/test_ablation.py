@@ -186,13 +186,16 @@ def test_bad_input_is_refused_before_any_work(ablate, capsys):
 
 
 @pytest.mark.slow
-def test_a_built_in_task_makes_one_cold_start_a_seed(tmp_path, capsys, monkeypatch):
-    monkeypatch.setitem(experiment.TASKS, "pairs", Toy("pairs", cold_start_steps=1, grpo_steps=50))
+@pytest.mark.parametrize(("task", "shared_seed", "cold_starts"), [("signs", None, 2), ("pairs", 5, 1)])
+def test_a_built_in_task_gives_arms_one_cold_start(task, shared_seed, cold_starts, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(experiment.TASKS, task, Toy(task, 1, grpo_steps=50, cold_start_seed=shared_seed))
     monkeypatch.setattr(experiment, "TEST_QUESTIONS", 2)
-    arguments = "--task pairs --arms cold-start none --seeds 7 --budget 2 --max_steps 1 --per_device_train_batch_size 8"
-    main([*arguments.split(), "--out", str(tmp_path)])
+    shared = [*f"--task {task} --budget 2 --max_steps 1 --per_device_train_batch_size 8 --out".split(), str(tmp_path)]
+    main([*shared, "--arms", "cold-start", "none", "--seeds", "7"])
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[:4] for line in lines[:2]] == [["arm", arm, "seed", "7"] for arm in ("cold-start", "none")]
-    manifests = [json.loads(path.read_text())["shared"] for path in tmp_path.glob("seed-7/*/eval/run.json")]
-    assert len(manifests) == 2 and manifests[0] == manifests[1]
     assert json.loads((tmp_path / "seed-7/none/training.json").read_text())[-1]["step"] == 1
+    main([*shared, "--arms", "cold-start", "--seeds", "8"])
+    tests = [json.loads(path.read_text())["shared"] for path in sorted(tmp_path.glob("seed-*/*/eval/run.json"))]
+    assert tests[0] == tests[1] and tests[1]["questions"] != tests[2]["questions"]
+    assert len({test["weights"] for test in tests}) == cold_starts

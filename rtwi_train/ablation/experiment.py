@@ -17,7 +17,8 @@ from rtwi_train.training.parsing import parse_config
 # Chosen with plain GRPO alone, on seeds 100 and 101, for it to end between 60% and 90% on average.
 TASKS = {
     "signs": Toy("signs", cold_start_steps=400, grpo_steps=100),
-    "pairs": Toy("pairs", cold_start_steps=450, grpo_steps=70, cold_start_level="medium", learning_rate=1.5e-3),
+    # From some seeds, so short a cold start never learns to read two digits. This one does.
+    "pairs": Toy("pairs", 450, grpo_steps=70, cold_start_level="medium", learning_rate=1.5e-3, cold_start_seed=101),
 }
 TEST_QUESTIONS = 300
 SET_FOR_EACH_RUN = ("seed", "output_dir", "shaping", "resume_from_checkpoint")
@@ -25,7 +26,7 @@ SET_FOR_EACH_RUN = ("seed", "output_dir", "shaping", "resume_from_checkpoint")
 
 @dataclass(frozen=True)
 class Experiment:
-    """A built-in task has a cold start and scenes for each seed. A config file names its own, for all seeds."""
+    """A built-in task makes its cold start, and has scenes for each seed. A config file names its own."""
 
     out: Path
     source: Toy | Path
@@ -44,7 +45,8 @@ class Experiment:
         return self.out / f"seed-{seed}"
 
     def toy_model(self, seed: int) -> Path:
-        return self.seed_folder(seed) / "model"
+        shared = isinstance(self.source, Toy) and self.source.cold_start_seed is not None
+        return (self.out if shared else self.seed_folder(seed)) / "model"
 
     def config(self, arm: str, seed: int, output_dir: Path, resume: bool = False) -> RTWIConfig:
         if isinstance(self.source, Toy):

@@ -54,7 +54,7 @@ def run_arms(experiment: Experiment, arms: Sequence[str], seeds: Sequence[int]) 
 
 def _claim(out: Path, settings: dict[str, Any]) -> None:
     settings = json.loads(json.dumps({"version": FORMAT_VERSION, **settings}, default=str))
-    if (out / MANIFEST).exists() and any(out.glob("seed-*/[!.]*")):
+    if (out / MANIFEST).exists() and any(out.glob("*/[!.]*")):
         earlier = read_json(out / MANIFEST)
         changed = [name for name in settings if earlier.get(name, settings[name]) != settings[name]]
         if changed:
@@ -80,17 +80,23 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _run(experiment: Experiment, arm: str, seed: int, folder: Path) -> Result:
-    if isinstance(experiment.source, Toy) and not (model := experiment.toy_model(seed)).exists():
-        draft = model.with_name(".model")
-        shutil.rmtree(draft, ignore_errors=True)
-        experiment.source.cold_start(draft, seed)
-        draft.rename(model)
+    if isinstance(experiment.source, Toy):
+        _cold_start_once(experiment.source, experiment.toy_model(seed), seed)
     started = time.process_time()
     if arm != COLD_START and not (folder / TRAINING).exists():
         _write(folder / TRAINING, _train(experiment, arm, seed, folder / "train"))
         gc.collect()
     figures = _evaluate(experiment, arm, seed, folder)
     return {"arm": arm, "seed": seed, **figures, "cpu_seconds": round(time.process_time() - started, 1)}
+
+
+def _cold_start_once(toy: Toy, model: Path, seed: int) -> None:
+    with FileLock(model.with_name(".model.lock")):  # another seed's process may be making the same one
+        if not model.exists():
+            draft = model.with_name(".model")
+            shutil.rmtree(draft, ignore_errors=True)
+            toy.cold_start(draft, seed)
+            draft.rename(model)
 
 
 def _train(experiment: Experiment, arm: str, seed: int, out: Path) -> list[dict[str, float]]:
