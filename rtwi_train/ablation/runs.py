@@ -6,11 +6,11 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from rtwi_train.ablation.arms import COLD_START, SHAPED
 from rtwi_train.ablation.experiment import Experiment, questions_for
@@ -21,7 +21,7 @@ from rtwi_train.errors import InputError
 from rtwi_train.evaluation.folder import TRACES
 from rtwi_train.evaluation.run import Candidate, evaluate
 from rtwi_train.evaluation.sampler import SamplerOptions
-from rtwi_train.files import checkpoints_with, read_json, replacing
+from rtwi_train.files import checkpoints_with, occupying, read_json, replacing
 from rtwi_train.progress import train_and_save
 from rtwi_train.settings import Settings
 from rtwi_train.toy import Toy
@@ -41,7 +41,7 @@ def run_arms(experiment: Experiment, arms: Sequence[str], seeds: Sequence[int]) 
     judge_for(questions_for(config, experiment.test_source(0)), config.judge_url, config.judge_model, "--judge_")
     _claim(experiment.out, settings)
     for seed in dict.fromkeys(seeds):
-        with _locked(experiment.seed_folder(seed)):
+        with occupying(experiment.seed_folder(seed), "ablation"):
             for arm in dict.fromkeys(arms):
                 folder = experiment.seed_folder(seed) / arm
                 if not (folder / RESULT).exists():
@@ -54,7 +54,7 @@ def run_arms(experiment: Experiment, arms: Sequence[str], seeds: Sequence[int]) 
 
 def _claim(out: Path, settings: dict[str, Any]) -> None:
     settings = json.loads(json.dumps({"version": FORMAT_VERSION, **settings}, default=str))
-    if (out / MANIFEST).exists() and any(out.glob("seed-*/[!.]*")):
+    if (out / MANIFEST).exists() and any(out.glob("*/[!.]*")):
         earlier = read_json(out / MANIFEST)
         changed = [name for name in settings if earlier.get(name, settings[name]) != settings[name]]
         if changed:
@@ -68,29 +68,24 @@ def _claim(out: Path, settings: dict[str, Any]) -> None:
         _write(out / MANIFEST, settings)
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"another ablation is writing to {folder}") from None
-    with lock:
-        yield
-
-
 def _run(experiment: Experiment, arm: str, seed: int, folder: Path) -> Result:
-    if isinstance(experiment.source, Toy) and not (model := experiment.toy_model(seed)).exists():
-        draft = model.with_name(".model")
-        shutil.rmtree(draft, ignore_errors=True)
-        experiment.source.cold_start(draft, seed)
-        draft.rename(model)
+    if isinstance(experiment.source, Toy):
+        _cold_start_once(experiment.source, experiment.toy_model(seed), seed)
     started = time.process_time()
     if arm != COLD_START and not (folder / TRAINING).exists():
         _write(folder / TRAINING, _train(experiment, arm, seed, folder / "train"))
         gc.collect()
     figures = _evaluate(experiment, arm, seed, folder)
     return {"arm": arm, "seed": seed, **figures, "cpu_seconds": round(time.process_time() - started, 1)}
+
+
+def _cold_start_once(toy: Toy, model: Path, seed: int) -> None:
+    with FileLock(model.with_name(".model.lock")):  # another seed's process may be making the same one
+        if not model.exists():
+            draft = model.with_name(".model")
+            shutil.rmtree(draft, ignore_errors=True)
+            toy.cold_start(draft, seed)
+            draft.rename(model)
 
 
 def _train(experiment: Experiment, arm: str, seed: int, out: Path) -> list[dict[str, float]]:
@@ -113,7 +108,8 @@ def _evaluate(experiment: Experiment, arm: str, seed: int, folder: Path) -> Resu
     questions = questions_for(config, source)
     options = SamplerOptions(
         batch_size=config.rollout_batch_size,
-        dtype=config.dtype or ("bfloat16" if config.bf16 else "float32"),
+        dtype=None if config.use_vllm else config.dtype or ("bfloat16" if config.bf16 else "float32"),
+        vllm_url=config.vllm_server_base_url if config.use_vllm else None,
         tools=config.tools or (),
         overrides={name: getattr(config, name) for name in vars(Settings())},
     )

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from rtwi_train.settings import DTYPES, Settings
 
-DATA_HELP = "a question file, a benchmark as NAME or NAME:FOLDER, hub:ID, or signs:name=value,..."
+DATA_HELP = "a question file, a benchmark as NAME or NAME:FOLDER, hub:ID, or signs or pairs with :name=value,..."
 
 
 def positive(text: str) -> int:

@@ -156,7 +156,7 @@ class ColdStartConfig(RunOptions, TrainingArguments):
 
 @dataclass
 class RTWIConfig(RunOptions, GRPOConfig):
-    shaping: str = option("agreement", "How reliability is rewarded: agreement, bonus or none.")
+    shaping: str = option("agreement", "How reliability is rewarded: agreement, bonus, none, or the control shuffled.")
     correctness_weight: float = option(DEFAULT_WEIGHTS["correctness"], "Of being right.")
     mining_weight: float = option(DEFAULT_WEIGHTS["mining"], "Of the mining stage's reliability.")
     reasoning_weight: float = option(DEFAULT_WEIGHTS["reasoning"], "Of the reasoning stage's reliability.")
