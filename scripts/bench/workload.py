@@ -94,7 +94,7 @@ class Workload:
     @property
     def settings(self) -> Settings:
         pixels = {
-            "min_pixels": 1,
+            "min_pixels": getattr(self.family.config.vision_config, "image_size", 1) ** 2,  # trl's SmolVLM fills a tile
             "max_pixels": self.side**2,
             "crop_min_pixels": self.crop**2,
             "crop_max_pixels": self.crop**2,
