@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from filelock import FileLock, Timeout
-
 from rtwi_train.errors import InputError
 
 
@@ -70,6 +68,8 @@ def absolute(name: str) -> str:
 @contextmanager
 def occupying(folder: Path, work: str) -> Iterator[None]:
     """Keep other processes from doing the same work in the same folder."""
+    from filelock import FileLock, Timeout  # here, because every command imports this file
+
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:

@@ -149,6 +149,12 @@ def test_a_dry_run_checks_and_shows_a_run_without_its_weights(project, capsys):
         assert code == 2 and cause in shown
 
 
+def test_a_text_model_has_a_dry_run(project, folders, capsys):
+    options = flags("model_name_or_path", folders["text"], "columns", "image=none")
+    code, shown = dry_run(capsys, "sft", "sft.yaml", *options, "--dry_run")
+    assert not code and "⟦\\boxed{A}<|im_end|>⟧" in shown
+
+
 @pytest.mark.slow
 def test_qlora_has_the_gradients_of_a_plain_pass_over_its_four_bit_model(folders, tmp_path):
     trainer = tiny.scripted_trainer(folders["qwen"], tmp_path, load_in_4bit=True)

@@ -48,7 +48,7 @@ class Family(ABC):
         self.end_of_turn_id = self.tokens.special[self.end_of_turn]
         self.stop_ids = {self.end_of_turn_id, tokenizer.eos_token_id} - {None}
         self.banned_ids = [self.tokens.special[token] for token in self.placeholders if token in self.tokens.special]
-        self._image_token: str = processor.image_token if self.vision_modules else "<|image|>"
+        self.image_token: str = processor.image_token if self.vision_modules else "<|image|>"
         self.context_length: int = config.get_text_config().max_position_embeddings
         self._observation_template = lru_cache(maxsize=64)(self._render_observation)
 
@@ -112,8 +112,8 @@ class Family(ABC):
     def prompt_template(self, system: str, schemas: list[Schema]) -> str:
         images = [{"type": "image"}] if self.vision_modules else []
         template = self._render_prompt(system, schemas, message("user", *images, text_part(slot(0))))
-        if template.count(self._image_token) != len(images) or template.count("\0") != 2:
-            raise InputError(f"the system prompt and tool descriptions cannot hold {self._image_token} or NUL")
+        if template.count(self.image_token) != len(images) or template.count("\0") != 2:
+            raise InputError(f"the system prompt and tool descriptions cannot hold {self.image_token} or NUL")
         return template
 
     def observation(self, results: Sequence[str | Picture]) -> Segment:
@@ -131,7 +131,7 @@ class Family(ABC):
     def fill(self, template: str, contents: Sequence[str | Picture]) -> Segment:
         """Tokenise a template. Pictures fill its image tokens, and texts its slots, in order."""
         pictures = [item for item in contents if isinstance(item, Picture)]
-        first, *rest = template.split(self._image_token)
+        first, *rest = template.split(self.image_token)
         if len(rest) != len(pictures):
             raise InputError(f"this model's chat template shows {len(rest)} of {len(pictures)} images")
         expanded = first + "".join(picture.placeholder + after for picture, after in zip(pictures, rest, strict=True))

@@ -86,5 +86,5 @@ def _render(environment: Environment, episode: Episode) -> str:
     for own, places in groupby(range(len(episode.suffix)), sampled.__contains__):
         part = family.tokens.decode([episode.suffix.ids[at] for at in places])
         text += f"⟦{part}⟧" if own else part
-    token = family.processor.image_token
+    token = family.image_token
     return re.sub(f"(?:{re.escape(token)})+", lambda run: f"{token} x {len(run[0]) // len(token)} ", text)
