@@ -1,5 +1,6 @@
 """Agreement between the processes of one run. With one process, everything here is free."""
 
+import atexit
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -75,11 +76,23 @@ def _exchange(message: str, group: Any, wait: timedelta) -> list[str]:
     padded = message.encode(errors="replace")[:MESSAGE_BYTES].ljust(MESSAGE_BYTES)
     own = torch.frombuffer(bytearray(padded), dtype=torch.uint8)
     every = [torch.empty_like(own) for _ in range(count())]
-    dist.all_gather(every, own, group=group, async_op=True).wait(wait)
+    try:
+        dist.all_gather(every, own, group=group, async_op=True).wait(wait)
+    except BaseException:
+        atexit.unregister(_leave)  # it would wait for this collective
+        raise
     return [each.numpy().tobytes().decode(errors="replace").strip() for each in every]
 
 
 @cache
 def _group() -> Any:
     """On the CPU, so that waiting neither occupies a GPU nor runs into NCCL's time limit."""
+    atexit.register(_leave)
     return dist.new_group(backend="gloo", timeout=PATIENCE)
+
+
+def _leave() -> None:
+    """Ends the group's threads. One that frees a collective's tensors while Python shuts down aborts the process."""
+    if dist.is_initialized():
+        dist.destroy_process_group(_group())
+    _group.cache_clear()

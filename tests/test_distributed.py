@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import on_ranks
@@ -122,6 +123,13 @@ def test_the_recipes_run_on_one_device_and_on_two_nodes(project, folders):
     assert before.keys() == after.keys()
     assert not any(torch.equal(before[name], after[name]) for name in before)
     assert Path("grpo/checkpoint-2/rng_state_1.pth").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the priority of threads")
+@pytest.mark.parametrize(("ending", "codes"), [("finishing", [0] * 10), ("failing", [1, 1])])
+def test_ranks_exit_without_aborting_or_hanging(ending, codes):
+    output = finish(start(sys.executable, ROOT / "tests/exit_trials.py", ending, str(len(codes) // 2)))
+    assert output.splitlines()[-1] == str(codes)
 
 
 def test_ranks_share_out_an_evaluation(learner, tmp_path, capsys):
