@@ -5,7 +5,6 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForImageTextToText
 
 from rtwi_train.rollout.cache import SharedCache
@@ -181,19 +180,3 @@ def test_bfloat16_autocast_stays_near_float32(folder, tmp_path):
     exact = torch.cat([tiny.plain_logps(trainer.model, trainer.processing_class, episode) for episode in group])
     torch.testing.assert_close(packed, exact, rtol=0, atol=0.1)
     torch.testing.assert_close(torch.tensor(group[0].trace.logprob + group[1].trace.logprob), exact, rtol=0, atol=0.1)
-
-
-@pytest.mark.parametrize("merge_bytes", [0, 2**31], ids=["apart", "merged"])
-@pytest.mark.parametrize(
-    "lora", [{}, {"use_rslora": True, "rank_pattern": {"v_proj": 2}}, {"use_dora": True}, {"lora_bias": True}], ids=str
-)
-@pytest.mark.filterwarnings("ignore:.*lora_bias")
-def test_shortcuts_leave_any_adapters_output_and_the_model_as_they_were(folders, monkeypatch, merge_bytes, lora):
-    monkeypatch.setattr("rtwi_train.models.shortcuts.MERGE_BYTES", merge_bytes)
-    policy, environment = tiny.load(folders["qwen25"], max_turn_tokens=4)
-    policy.model = get_peft_model(policy.model, LoraConfig(target_modules=["v_proj", "up_proj"], **lora)).eval()
-    tiny.wake_lora(policy.model)
-    [[episode]] = tiny.sample(policy, environment, tiny.questions(1), 1)
-    assert not any("forward" in vars(module) for module in policy.model.modules())
-    expected = tiny.plain_logps(policy.model, policy.family.processor, episode).detach()
-    torch.testing.assert_close(torch.tensor(episode.trace.logprob), expected, rtol=1e-4, atol=0)

@@ -45,16 +45,19 @@ def test_packed_pass_equals_plain_passes(any_folder, tmp_path, checkpointing, tr
     tiny.assert_close(gradients(trainer.model), gradients(plain))
 
 
-def test_the_update_never_holds_logits_for_all_tokens(tmp_path):
+def test_the_update_never_holds_logits_for_all_tokens(tmp_path, monkeypatch):
+    monkeypatch.setattr("rtwi_train.training.packing.CPU_TILE_TOKENS", 16)
     vocabulary, (model, processor) = 150_000, tiny.qwen()
     model.resize_token_embeddings(vocabulary, mean_resizing=False)
     args = RTWIConfig(output_dir=str(tmp_path), **tiny.SETTINGS, **tiny.STEP)
     trainer = tiny.ScriptedTrainer(model, args, tiny.questions(2), processor)
     episodes = trainer.sample_groups(tiny.questions(1))[0]
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with torch.profiler.profile(profile_memory=True, record_shapes=True) as profile:
         score(trainer.policy, trainer.model, episodes)[0].sum().backward()
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert 0 < largest < 4 * vocabulary * sum(len(episode.sampled) for episode in episodes) / 2
+    tiles = [event.input_shapes[0][0] for event in profile.events() if event.key == "aten::amax"]
+    assert max(tiles) == 16
 
 
 def test_without_a_layout_the_model_is_unchanged(folder):

@@ -29,6 +29,18 @@ class Layout:
         self.attend = attend
         self.read = read  # the tokens whose hidden states reach the output head; None for all
         self.encode = encode  # gives the image features, from the backbone
+        self.rotation: tuple[Tensor, ...] = ()  # what one `PackedLayer` works out for all
+
+    def attention(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, wanted: Tensor | None = None
+    ) -> Tensor:
+        """For all tokens, or for those `wanted`, which are in order."""
+        # Under autocast, norms, the rotary embedding and 4-bit layers may each leave theirs in float32.
+        dtype = compute_dtype(value)
+        operands = layer, query.to(dtype), key.to(dtype), value.to(dtype), scale
+        if wanted is None:
+            return self.attend(*operands)
+        return self.attend.only(wanted)(*operands) if isinstance(self.attend, Spans) else self.attend(*operands)[wanted]
 
 
 class Spans:
@@ -38,7 +50,7 @@ class Spans:
     """
 
     def __init__(self, spans: Sequence[tuple[np.ndarray, np.ndarray]], device: torch.device) -> None:
-        by_shape = defaultdict(list)
+        self._spans, by_shape = spans, defaultdict(list)
         for queries, keys in spans:
             by_shape[len(queries), len(keys)].append((queries, keys))
         self._shapes = [(len(alike), *shape) for shape, alike in by_shape.items()]
@@ -47,6 +59,15 @@ class Spans:
             torch.from_numpy(np.concatenate(indices)).to(device) for indices in zip(*ordered, strict=True)
         )
         self._unsort = self._queries.argsort()
+
+    def only(self, tokens: Tensor) -> "Spans":
+        """A span for each run of these tokens."""
+        wanted, runs = np.isin(np.arange(len(self._queries)), tokens.cpu().numpy()), []
+        for queries, keys in self._spans:
+            edges = np.flatnonzero(np.diff(wanted[queries], prepend=False, append=False))
+            context = len(keys) - len(queries)
+            runs += [(queries[start:end], keys[: context + end]) for start, end in edges.reshape(-1, 2)]
+        return Spans(runs, tokens.device)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         # One gather, then a split: the backward pass of a gather for each shape would cost a whole sequence each.
@@ -58,6 +79,11 @@ class Spans:
             q, k, v = (states.unflatten(0, (count, -1)).transpose(1, 2) for states in flat)
             outputs.append(attend_causally(q, k, v, scale).transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._unsort)
+
+
+def compute_dtype(operand: Tensor) -> torch.dtype:
+    device = operand.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else operand.dtype
 
 
 def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -87,11 +113,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if layout is None:
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **kwargs)
-    # Under autocast, norms, the rotary embedding and 4-bit layers may each leave theirs in float32.
-    device = value.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    q, k, v = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
-    return layout.attend(module.layer_idx, q, k, v, kwargs["scaling"])[None], None
+    q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    return layout.attention(module.layer_idx, q, k, v, kwargs["scaling"])[None], None
 
 
 def _add_image_features(backbone: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

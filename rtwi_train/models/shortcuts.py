@@ -5,11 +5,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 from torch.nn.functional import linear
 
-_NORMS = ("LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "Qwen2_5_VLRMSNorm", "Qwen3VLTextRMSNorm")
+from rtwi_train.models.layer import PackedLayer
+from rtwi_train.models.linear import Forward, is_plain_lora, linear_for_sampling, lora_for_sampling, lora_for_training
+from rtwi_train.models.policy import is_sharded
+
+_DECODERS = ("Llama", "Qwen2", "Qwen3", "Qwen2_5_VL", "Qwen3VLText")
+_LAYERS, _NORMS = ({name + part for name in _DECODERS} for part in ("DecoderLayer", "RMSNorm"))
 _PATCH_EMBEDDINGS = ("Qwen2_5_VisionPatchEmbed", "Qwen3VLVisionPatchEmbed")
 MERGE_BYTES = 2**31
 
@@ -20,20 +25,12 @@ class Shortcuts:
     With checkpointing, the backward pass must be inside too. For `sampling`, the weights must not change meanwhile.
     """
 
-    def __init__(self, model: nn.Module, sampling: bool, may_merge: bool = False) -> None:
-        self._forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
-        # Merging needs a copy of the weights, and in 16 bits would round the adapter away.
-        may_merge = may_merge and sum(each.nbytes for each in model.parameters()) <= MERGE_BYTES
-        for module in model.modules():
-            if "forward" in vars(module):  # someone else's wrapper
-                continue
-            if _is_plain_lora(module):
-                merging = may_merge and module.get_parameter("base_layer.weight").dtype == torch.float32
-                self._forwards[module] = _merged_forward(module) if merging else _lora_forward(module, sampling)
-            elif type(module).__name__ in _PATCH_EMBEDDINGS and type(module.proj) is nn.Conv3d:
-                self._forwards[module] = partial(_embed_patches, module.proj)
-            elif sampling and type(module).__name__ in _NORMS:
-                self._forwards[module] = _norm_forward(module)
+    def __init__(self, model: Any, sampling: bool, may_merge: bool = False) -> None:
+        self._forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+        self._sampling, self._layers = sampling, model.config.get_text_config().num_hidden_layers
+        self._may_merge = may_merge and sum(each.nbytes for each in model.parameters()) <= MERGE_BYTES  # it copies
+        if sampling or not is_sharded(model):  # ZeRO-3 fetches weights when their own modules are called
+            self._add(model)
 
     def __enter__(self) -> None:
         for module, forward in self._forwards.items():
@@ -43,36 +40,29 @@ class Shortcuts:
         for module in self._forwards:
             vars(module).pop("forward", None)
 
+    def _add(self, module: nn.Module) -> bool:
+        """Whether the module is free of others' wrappers and hooks, which a shortcut would go around."""
+        parts_are_free = [self._add(part) for part in module.children()]
+        is_free = all(parts_are_free) and not (
+            "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+        )
+        if is_free and (forward := self._shortcut(module)):
+            self._forwards[module] = forward
+        return is_free
 
-def _is_plain_lora(module: Any) -> bool:
-    if type(module) is not lora.Linear or type(module.base_layer) is not nn.Linear:
-        return False
-    if module.disable_adapters or module.merged or module.lora_variant or len(module.active_adapters) != 1:
-        return False
-    [name] = module.active_adapters
-    return name in module.lora_A and module.lora_B[name].bias is None and not getattr(module.lora_dropout[name], "p", 0)
-
-
-def _lora_forward(module: Any, sampling: bool) -> Callable[[Tensor], Tensor]:
-    [name], weight, bias = module.active_adapters, module.base_layer.weight, module.base_layer.bias
-    down, up, scale = module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name]
-    if sampling:
-        down, up = down.detach().to(weight.dtype), up.detach().to(weight.dtype)
-
-    def forward(states: Tensor) -> Tensor:
-        rows = states.flatten(0, -2)
-        output = linear(rows, weight, bias)
-        first, second = (down, up) if up.dtype == output.dtype else (down.to(output.dtype), up.to(output.dtype))
-        return output.addmm_(linear(rows, first), second.T, alpha=scale).view(*states.shape[:-1], -1)
-
-    return forward
-
-
-@torch.no_grad()
-def _merged_forward(module: Any) -> Callable[[Tensor], Tensor]:
-    [name], base = module.active_adapters, module.base_layer
-    weight = base.weight.addmm(module.lora_B[name].weight, module.lora_A[name].weight, alpha=module.scaling[name])
-    return partial(linear, weight=weight, bias=base.bias)
+    def _shortcut(self, module: Any) -> Callable[..., Tensor] | None:
+        kind = type(module).__name__
+        if is_plain_lora(module):
+            return lora_for_sampling(module, self._may_merge) if self._sampling else lora_for_training(module)
+        if type(module) is nn.Linear and self._sampling:
+            return linear_for_sampling(module.weight, module.bias)
+        if kind in _PATCH_EMBEDDINGS and type(module.proj) is nn.Conv3d:
+            return partial(_embed_patches, module.proj)
+        if kind in _NORMS:
+            return _norm_forward(module.weight, module.variance_epsilon, self._sampling)
+        if kind in _LAYERS:
+            return PackedLayer(module, lambda part: self._forwards.get(part, part), self._layers)
+        return None
 
 
 def _embed_patches(convolution: Any, patches: Tensor) -> Tensor:
@@ -81,6 +71,9 @@ def _embed_patches(convolution: Any, patches: Tensor) -> Tensor:
     return linear(patches.view(-1, weight.size(1)).to(weight.dtype), weight, convolution.bias)
 
 
-def _norm_forward(module: Any) -> Callable[[Tensor], Tensor]:
-    weight, epsilon = module.weight, module.variance_epsilon
-    return lambda states: torch.rms_norm(states.to(weight.dtype), weight.shape, weight, epsilon)
+def _norm_forward(weight: Tensor, epsilon: float, sampling: bool) -> Forward:
+    if not (sampling and weight.is_cpu and weight.dtype == torch.float32):
+        return lambda states: torch.rms_norm(states.to(weight.dtype), weight.shape, weight, epsilon)
+    # The CPU has no fused kernel, and its `rms_norm` takes twice as many operations.
+    least, gain = torch.tensor(epsilon * len(weight)).sqrt(), weight.detach() * len(weight) ** 0.5
+    return lambda states: (states * gain).div_(vector_norm(states, 2, -1, True, dtype=gain.dtype).hypot_(least))

@@ -108,24 +108,25 @@ class SharedCache:
             self._tensors(each[:, None, :, None])[0] if each.any() else None for each in padding
         )
 
+        lines, cell_count = groups * heads, groups * heads * members
+        grids: list[Tensor] = []
+
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            store = (
-                self._own[layer]
-                .view(2, -1, size)
-                .index_copy_(1, slots, self._entries(layer, key, value).view(2, -1, size))
-            )
-            own_keys, own_values = store.view(2, -1, self._capacity, size)[:, :, :longest]
-            keys, values = self._prompts[layer].flatten(1, 2)[:, : groups * heads, :width]
-            grid = query.new_zeros(len(own_keys), query.size(1) // heads, size)
-            grid.index_copy_(0, places, (query * scale).reshape(len(places), -1, size))
-            scores = torch.bmm(grid.view(len(keys), -1, size), keys.mT).view(len(grid), -1, width)
+            store = self._own[layer].view(2, -1, size)
+            store.index_copy_(1, slots, self._entries(layer, key, value).view(2, -1, size))
+            own_keys, own_values = store.view(2, cell_count, -1, size).narrow(2, 0, longest).unbind()
+            keys, values = self._prompts[layer].flatten(1, 2)[:, :lines, :width].unbind()
+            if not grids:  # all layers fill the same cells
+                grids.append(query.new_zeros(cell_count, query.size(1) // heads, size))
+            grid = grids[0].index_copy_(0, places, (query * scale).reshape(len(rows) * heads, -1, size))
+            scores = torch.bmm(grid.view(lines, -1, size), keys.mT).view(cell_count, -1, width)
             own_scores = torch.bmm(grid, own_keys.mT)
             for part, mask in ((scores, shared_padding), (own_scores, own_padding)):
                 if mask is not None:
                     part.view(groups, heads, members, *part.shape[1:]).masked_fill_(mask, -torch.inf)
             weights = torch.cat([scores, own_scores], -1).softmax(-1)
             weights, own_weights = weights.to(values.dtype).split_with_sizes([width, longest], -1)
-            output = torch.bmm(weights.view(len(keys), -1, width), values).view_as(grid)
+            output = torch.bmm(weights.view(lines, -1, width), values).view_as(grid)
             return output.baddbmm_(own_weights, own_values).index_select(0, places).view(query.shape)
 
         return attend

@@ -20,6 +20,7 @@ from rtwi_train import ranks
 from rtwi_train.data import DataSource
 from rtwi_train.evaluation.sampler import paper_sampling
 from rtwi_train.models import attention
+from rtwi_train.models.shortcuts import Shortcuts
 from rtwi_train.plugins import Function
 from rtwi_train.question import Question
 from rtwi_train.rewards import Term
@@ -244,16 +245,20 @@ class RTWITrainer(Run, GRPOTrainer):
             "share": pack.share,
         }
         if self.args.steps_a_batch > 1:  # the weights will have moved by the time some of these passes run
-            inputs["old_per_token_logps"] = _by_trace(self._score(self.model, episodes)[0], episodes)
+            inputs["old_per_token_logps"] = self._fixed_logps(self.model, episodes)
         if self.beta:
-            inputs["ref_per_token_logps"] = _by_trace(self._reference_logps(episodes), episodes)
+            inputs["ref_per_token_logps"] = self._reference_logps(episodes)
         return inputs
 
     def _reference_logps(self, episodes: list[Episode]) -> Tensor:
         if self.ref_model is not None:
-            return self._score(self.ref_model, episodes)[0]
+            return self._fixed_logps(self.ref_model, episodes)
         with use_adapter(self.policy.model, "ref" if "ref" in self.policy.model.peft_config else None):
-            return self._score(self.model, episodes)[0]
+            return self._fixed_logps(self.model, episodes)
+
+    def _fixed_logps(self, model: nn.Module, episodes: list[Episode]) -> Tensor:
+        with Shortcuts(model, sampling=False):  # as in the update, so that equal weights round alike
+            return _by_trace(self._score(model, episodes)[0], episodes)
 
     def _run_passes(self, model: nn.Module, passes: list[Pass]) -> Tensor:
         loss, ends_step = torch.zeros((), device=self.args.device), self.accelerator.sync_gradients

@@ -7,12 +7,15 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from trl.kernels import chunked_logprob
 
 from rtwi_train import ranks
 from rtwi_train.models.attention import Spans
 from rtwi_train.models.policy import Policy, is_sharded
 from rtwi_train.models.segment import Segment
 from rtwi_train.rollout.episode import Episode
+
+CPU_TILE_TOKENS = 128  # without Triton, trl's head makes a dozen copies of each tile of logits
 
 
 class Continuation(Protocol):
@@ -75,6 +78,8 @@ def score(policy: Policy, model: nn.Module, episodes: Sequence[Episode]) -> tupl
     # A token is predicted from the one before it.
     read = [at for own, episode in zip(places, episodes, strict=True) for at in own[episode.sampled].tolist()]
     targets = torch.tensor([[token for episode in episodes for token in episode.trace.token_ids]], device=policy.device)
+    if policy.device.type == "cpu":
+        chunked_logprob.TOKEN_CHUNK_SIZE = CPU_TILE_TOKENS
     most = ranks.most if is_sharded(model) else int
     output = policy.forward(model, packed, positions, spans, read, most, shift_labels=targets, fused_lm_head=True)
     return output.log_probs[0], None if output.entropy is None else output.entropy[0]

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from transformers.trainer_utils import TrainOutput
 from rtwi_train import ranks
 from rtwi_train.errors import InputError, Terminated
 from rtwi_train.files import occupying
-from rtwi_train.models.policy import is_sharded
 from rtwi_train.models.shortcuts import Shortcuts
 from rtwi_train.rollout.episode import Environment
 from rtwi_train.settings import load_settings, save_settings
@@ -61,8 +60,7 @@ class Run(Trainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         """One forward and backward pass."""
-        # ZeRO-3 fetches weights when their own modules are called.
-        with nullcontext() if is_sharded(self.model) else Shortcuts(self.model, sampling=False):
+        with Shortcuts(self.model, sampling=False):
             return Trainer.training_step(self, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

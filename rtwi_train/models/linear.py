@@ -1,0 +1,72 @@
+"""Linear layers and LoRA in fewer operations than peft takes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from rtwi_train.models.attention import compute_dtype
+
+Forward = Callable[[Tensor], Tensor]
+
+FEW_ROWS = 64
+
+
+def is_plain_lora(module: Any) -> bool:
+    if type(module) is not lora.Linear or type(module.base_layer) is not nn.Linear:
+        return False
+    if module.disable_adapters or module.merged or module.lora_variant or len(module.active_adapters) != 1:
+        return False
+    [name] = module.active_adapters
+    return name in module.lora_A and module.lora_B[name].bias is None and not getattr(module.lora_dropout[name], "p", 0)
+
+
+def lora_for_training(module: Any) -> Forward:
+    weight, bias, down, up, scale = _parts(module)
+
+    def forward(states: Tensor) -> Tensor:
+        dtype = compute_dtype(weight)
+        rows = states.flatten(0, -2).to(dtype)
+        output = linear(linear(rows, down.to(dtype)) * scale, up.to(dtype), bias)
+        # The large product goes last: checkpointing then stops short of it at the end of a layer.
+        return output.addmm_(rows, weight.to(dtype).T).view(*states.shape[:-1], -1)
+
+    return forward
+
+
+@torch.no_grad()
+def lora_for_sampling(module: Any, may_merge: bool) -> Forward:
+    weight, bias, down, up, scale = _parts(module)
+    if may_merge and weight.dtype == torch.float32:  # 16 bits would round the adapter away
+        return linear_for_sampling(weight.addmm(up, down, alpha=scale), bias)
+    base, down, up = linear_for_sampling(weight, bias), down.to(weight.dtype), up.to(weight.dtype).T
+
+    def forward(states: Tensor) -> Tensor:
+        output = base(rows := states.flatten(0, -2))
+        return output.addmm_(linear(rows, down), up.to(output.dtype), alpha=scale).view(*states.shape[:-1], -1)
+
+    return forward
+
+
+def linear_for_sampling(weight: Tensor, bias: Tensor | None) -> Forward:
+    if weight.is_cpu and weight.dtype == torch.float32:
+        return partial(_linear_on_cpu, weight, bias)
+    return partial(linear, weight=weight, bias=bias)
+
+
+def _linear_on_cpu(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+    """The CPU's library shares out the rows of the left matrix among its threads, so that should be the weight."""
+    if states.numel() > FEW_ROWS * states.size(-1):
+        return linear(states, weight, bias)
+    if states.dim() != 2:
+        return _linear_on_cpu(weight, bias, states.flatten(0, -2)).view(*states.shape[:-1], -1)
+    return (torch.mm(weight, states.T) if bias is None else torch.addmm(bias[:, None], weight, states.T)).T.contiguous()
+
+
+def _parts(module: Any) -> tuple[Tensor, Tensor | None, Tensor, Tensor, float]:
+    [name], base = module.active_adapters, module.base_layer
+    return base.weight, base.bias, module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name]
