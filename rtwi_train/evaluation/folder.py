@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rtwi_train.errors import InputError
-from rtwi_train.files import occupying, read_json, replacing
+from rtwi_train.files import naming, occupying, read_json, replacing
 
 FORMAT_VERSION = 1
 MANIFEST, TRACES, SUMMARY = "run.json", "traces.jsonl", "summary.json"
@@ -48,7 +48,7 @@ def _earlier_models(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def trace_file(folder: Path, rank: int) -> Path:
-    """Other ranks write files of their own, until `recover` takes them in."""
+    """Other ranks write files of their own, until `take_in_shards`."""
     return folder / (f"traces.rank-{rank}.part" if rank else TRACES)
 
 
@@ -60,23 +60,29 @@ def recover(folder: Path) -> tuple[set[Key], int]:
     done: set[Key] = set()
     owed = whole_bytes = 0
     with (folder / TRACES).open("ab") as file:
-        for path in [folder / TRACES, *_shards(folder)]:
-            for key, lines, failed in _whole_questions(path):
-                if key in done and path.name != TRACES:  # taken in just before a kill
-                    continue
-                done.add(key)
-                owed += failed
-                if path.name == TRACES:
-                    whole_bytes += sum(map(len, lines))
-                else:
-                    file.writelines(lines)
-            if path.name == TRACES:
-                file.truncate(whole_bytes)
-            else:
-                file.flush()
-                os.fsync(file.fileno())
-                path.unlink()
+        for key, lines, failed in _whole_questions(folder / TRACES):
+            done.add(key)
+            owed += failed
+            whole_bytes += sum(map(len, lines))
+        file.truncate(whole_bytes)
+    owed += take_in_shards(folder, done)
     return done, owed
+
+
+def take_in_shards(folder: Path, done: set[Key]) -> int:
+    """Moves the other ranks' questions to the main file, and adds them to `done`. Returns their failed verdicts."""
+    owed = 0
+    for path in _shards(folder):
+        with naming(folder / TRACES), (folder / TRACES).open("ab") as file:
+            for key, lines, failed in _whole_questions(path):
+                if key not in done:  # else it was taken in just before a kill
+                    done.add(key)
+                    owed += failed
+                    file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+        path.unlink()
+    return owed
 
 
 def _shards(folder: Path) -> list[Path]:

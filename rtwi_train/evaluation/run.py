@@ -16,7 +16,7 @@ from rtwi_train import ranks
 from rtwi_train.answers.judge import Judge
 from rtwi_train.data import Origin
 from rtwi_train.evaluation.fingerprints import questions_digest, weights_digest
-from rtwi_train.evaluation.folder import SUMMARY, TRACES, Key, claim, recover, trace_file
+from rtwi_train.evaluation.folder import SUMMARY, TRACES, Key, claim, recover, take_in_shards, trace_file
 from rtwi_train.evaluation.sampler import Sampler, SamplerOptions
 from rtwi_train.evaluation.tally import Summary, Tally, model_groups, summarise_models
 from rtwi_train.files import absolute, naming, replacing
@@ -77,9 +77,9 @@ def evaluate(
                 groups = sampler.sample(own, candidate.adapter, settings[candidate.name], vote, candidate.control)
                 shown = tqdm(groups, candidate.name, len(own), unit="question", disable=not first)
                 _append(trace_file(out, ranks.rank()), candidate.name, shown, judge)
-            if first and ranks.count() > 1:
-                recover(out)
-            ranks.gather(None)  # the others wait until their files are taken in
+            with ranks.together():
+                if first:
+                    take_in_shards(out, done)
         if not first:
             return {}
         summaries = _summarise(out / TRACES, vote)

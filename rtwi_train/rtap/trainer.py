@@ -78,10 +78,15 @@ class RTAPTrainer(RTWITrainer):
 
     def _graded_groups(self, questions: list[Question]) -> Groups:
         groups = super()._graded_groups(questions)
-        rated = iter(self.generator.rate(self._examples_of(groups)) if self.generator else ())
-        for episode in (episode for group in groups for episode in group):
-            own = reliability_confidences(episode.trace, self.args.reliability_k)
-            episode.trace.confidences = list(islice(rated, len(own))) if self.generator else own
+        episodes = [episode for group in groups for episode in group]
+        if self.generator:
+            examples = [examples_of(episode, self.policy.family.tokens) for episode in episodes]
+            rated = iter(self.generator.rate([each for own in examples for each in own]))
+            confidences = [list(islice(rated, len(own))) for own in examples]
+        else:
+            confidences = [reliability_confidences(episode.trace, self.args.reliability_k) for episode in episodes]
+        for episode, own in zip(episodes, confidences, strict=True):
+            episode.trace.confidences = own
         return groups
 
     def _new_batch(self, asked: list[Question]) -> Groups:
