@@ -59,36 +59,38 @@ def together(wait_after_failure: timedelta = PATIENCE) -> Iterator[None]:
     if count() == 1:
         yield
         return
-    group = _group()
+    _group()  # all ranks make it together
     try:
         yield
     except (Exception, Terminated) as error:
         message = _TERMINATED if isinstance(error, Terminated) else str(error) or type(error).__name__
         with suppress(RuntimeError):
-            _exchange(message, group, wait_after_failure)
+            _exchange(message, wait_after_failure)
         raise
-    for other, message in enumerate(_exchange("", group, PATIENCE)):
+    for other, message in enumerate(_exchange("", PATIENCE)):
         if message:
             raise Terminated if message == _TERMINATED else InputError(f"rank {other} failed: {message}")
 
 
-def _exchange(message: str, group: Any, wait: timedelta) -> list[str]:
+def _exchange(message: str, wait: timedelta) -> list[str]:
     padded = message.encode(errors="replace")[:MESSAGE_BYTES].ljust(MESSAGE_BYTES)
     own = torch.frombuffer(bytearray(padded), dtype=torch.uint8)
     every = [torch.empty_like(own) for _ in range(count())]
+    work = dist.all_gather(every, own, group=_group(), async_op=True)
     try:
-        dist.all_gather(every, own, group=group, async_op=True).wait(wait)
-    except BaseException:
-        atexit.unregister(_leave)  # it would wait for this collective
-        raise
+        work.wait(wait)
+    finally:
+        if not work.is_completed():
+            atexit.unregister(_leave)  # it would wait for the other ranks
     return [each.numpy().tobytes().decode(errors="replace").strip() for each in every]
 
 
 @cache
 def _group() -> Any:
     """On the CPU, so that waiting neither occupies a GPU nor runs into NCCL's time limit."""
+    group = dist.new_group(backend="gloo", timeout=PATIENCE)
     atexit.register(_leave)
-    return dist.new_group(backend="gloo", timeout=PATIENCE)
+    return group
 
 
 def _leave() -> None:

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import deepspeed  # noqa: F401 - accelerate imports it in every run
+import psutil
 import tiny
 from safetensors.numpy import load_file
 
@@ -42,14 +43,20 @@ def finish(folder, out):
     return {name: value.tobytes() for name, value in load_file(out / "adapter_model.safetensors").items()}
 
 
+def cpu_seconds(process, whose=""):
+    times = process.cpu_times()
+    return getattr(times, whose + "user") + getattr(times, whose + "system")
+
+
 def main(folder, root, trials):
-    started, rng = time.monotonic(), random.Random(0)
-    unbroken = finish(folder, root / "unbroken")
-    seconds = time.monotonic() - started
+    before = cpu_seconds(psutil.Process(), "children_")
+    rng, unbroken = random.Random(0), finish(folder, root / "unbroken")
+    whole = cpu_seconds(psutil.Process(), "children_") - before  # wall time would depend on the load
     for trial in range(trials):
-        out = root / str(trial)
+        out, due = root / str(trial), rng.uniform(0, 0.9) * whole
         process = begin(folder, out)
-        time.sleep(rng.uniform(0, 0.9) * seconds)
+        while process.is_alive() and cpu_seconds(psutil.Process(process.pid)) < due:
+            time.sleep(0.005)
         while trial % 2 and process.is_alive() and not (out / DRAFTS).exists():  # every other kill waits for a save
             time.sleep(0.001)
         time.sleep(rng.uniform(0, 0.02))

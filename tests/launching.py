@@ -4,7 +4,10 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).parents[1]
 ENVIRONMENT = {
@@ -42,10 +45,20 @@ def finish(process, succeeds=True):
     """Its output. A hang is a failure."""
     try:
         output, _ = process.communicate(timeout=600)
+    except subprocess.TimeoutExpired as error:
+        raise AssertionError(f"It hangs:\n{(error.output or b'')[-6000:].decode(errors='replace')}") from None
     finally:
-        process.terminate()
+        stop(process)
     assert (process.returncode == 0) == succeeds, output[-6000:]
     return output
+
+
+def stop(process):
+    """With all that it started."""
+    with suppress(psutil.NoSuchProcess):
+        if process.poll() is None:
+            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                each.kill()
 
 
 def launch(mode, *arguments):

@@ -9,7 +9,7 @@ import on_ranks
 import pytest
 import tiny
 import torch
-from launching import ROOT, finish, free_port, launch, launcher, start
+from launching import ROOT, finish, free_port, launch, launcher, start, stop
 from on_ranks import UPDATES, weights
 from peft import PeftModel
 from transformers import AutoModelForImageTextToText
@@ -117,8 +117,12 @@ def test_the_recipes_run_on_one_device_and_on_two_nodes(project, folders):
     launch("one-gpu", ROOT / "recipes/sft.py", "--config", "sft.yaml", "--model_name_or_path", folders["qwen"])
     recipe = [ROOT / "recipes/grpo.py", "--config", "grpo.yaml", "--use_cpu", "false", "--ddp_backend", "gloo"]
     command = launcher("multi-node", free_port())
-    for node in [start(*command, "--machine_rank", rank, *recipe) for rank in "01"]:
-        finish(node)
+    nodes = [start(*command, "--machine_rank", rank, *recipe) for rank in "01"]
+    try:
+        for node in nodes:
+            finish(node)
+    finally:
+        stop(nodes[1])
     before, after = weights("sft"), weights("grpo")
     assert before.keys() == after.keys()
     assert not any(torch.equal(before[name], after[name]) for name in before)
