@@ -15,12 +15,16 @@ from transformers import TrainerCallback
 
 from rtwi_train import ColdStartConfig, ColdStartTrainer, RTAPConfig, RTAPTrainer, RTWIConfig
 
+SOME_LAYERS = {"activation_checkpointing_kwargs": {"every_n_layers": 2, "preserve_rng_state": False}}
 TWO = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 2, "max_grad_norm": 0.02}
 # Rank 0 gets the even questions. With a budget of one token, each trace is a pass.
 UPDATES = {
     "skipped groups": ("qwen", {"unanimous": ["q1"], "max_tokens_per_pass": 1, "activation_checkpointing": True}),
     "no image on a rank": ("qwen", {"broken": ["q1", "q3"], "train_vision": True, "max_tokens_per_pass": 200}),
-    "uneven vision calls": ("smol", {"unanimous": ["q2"], "train_vision": True, "activation_checkpointing": True}),
+    "uneven vision calls": (
+        "smol",
+        {"unanimous": ["q2"], "train_vision": True, "activation_checkpointing": True, **SOME_LAYERS},
+    ),
     "reference and reuse": (
         "qwen25",
         {"unanimous": ["q0"], "beta": 0.5, "num_iterations": 2, "max_tokens_per_pass": 200},
@@ -28,7 +32,12 @@ UPDATES = {
     "full weights": ("qwen", {"use_peft": False, "beta": 0.5, "loss_type": "grpo"}),
     "r-tap": (
         "qwen",
-        {"confidence_pretraining_steps": 0, "confidence_learning_rate": 1e-3, "max_tokens_per_pass": 200},
+        {
+            "confidence_pretraining_steps": 0,
+            "confidence_learning_rate": 1e-3,
+            "max_tokens_per_pass": 200,
+            "activation_checkpointing": True,
+        },
     ),
     "cold start": ("smol", {"per_device_train_batch_size": 1}),
 }

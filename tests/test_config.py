@@ -22,6 +22,11 @@ def test_the_command_line_overrides_the_file():
     assert (config.learning_rate, config.max_turns, config.shaping) == (1e-4, 2, "none")
 
 
+def test_checkpointing_options_do_not_make_it_reentrant():
+    config = parse("activation_checkpointing_kwargs: {preserve_rng_state: false}")
+    assert config.activation_checkpointing_kwargs == {"preserve_rng_state": False, "use_reentrant": False}
+
+
 def test_defaults():
     for config in (RTWIConfig(), parse("seed: 1")):
         assert (config.use_peft, config.scale_rewards, config.activation_checkpointing) == (True, "none", True)

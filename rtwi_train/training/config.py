@@ -116,6 +116,8 @@ class RunOptions:
             )
         if self.load_in_4bit and self.zero_stage == 3:
             raise InputError("load_in_4bit cannot be sharded by ZeRO-3; use DDP or ZeRO-2")
+        if self.activation_checkpointing_kwargs:  # without this key, torch would choose the reentrant kind
+            self.activation_checkpointing_kwargs = {"use_reentrant": False, **self.activation_checkpointing_kwargs}
         if (self.activation_checkpointing_kwargs or {}).get("use_reentrant"):
             raise InputError("use_reentrant is not supported: it drops the gradients of LoRA in the vision tower")
 

@@ -30,8 +30,13 @@ def whole_model(trainer: Any) -> Iterator[None]:
     """All ranks enter this together. Inside, ZeRO-3's weights are gathered, and running them needs no other rank."""
     stack = ExitStack()
     if is_sharded(trainer.model):
-        checkpointing = {"gradient_checkpointing_kwargs": trainer.args.activation_checkpointing_kwargs}
-        stack.enter_context(unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator, **checkpointing))
+        # Hidden from trl, which would turn checkpointing off, and on again without its options.
+        checkpointed = [each for each in trainer.model.modules() if vars(each).get("gradient_checkpointing")]
+        for module in checkpointed:
+            module.gradient_checkpointing = False
+        stack.enter_context(unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator))
+        for module in checkpointed:
+            module.gradient_checkpointing = True
     try:
         yield
     finally:
