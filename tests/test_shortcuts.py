@@ -9,7 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
+from torch._subclasses import FakeTensorMode
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from rtwi_train.models import attention
 from rtwi_train.models.attention import Layout, Spans
@@ -112,7 +114,26 @@ def test_spans_of_some_tokens_give_those_tokens_outputs(wanted):
     prompt, first, second = np.split(np.arange(12), [3, 8])
     spans = Spans([(prompt, prompt), (first, np.r_[prompt, first]), (second, np.r_[prompt, second])], IDS.device)
     states, tokens = torch.randn(3, 12, 2, 4, generator=torch.Generator().manual_seed(0)), torch.tensor(wanted)
-    torch.testing.assert_close(spans.only(tokens.nonzero()[:, 0])(0, *states, 0.5), spans(0, *states, 0.5)[tokens])
+    some = Layout(spans, None, None).attention(0, *states, 0.5, tokens.nonzero()[:, 0])
+    torch.testing.assert_close(some, spans(0, *states, 0.5)[tokens])
+
+
+def test_many_turns_do_not_multiply_the_keys():
+    spans = Spans([(np.arange(12), np.arange(100))], IDS.device)
+    assert spans.only(torch.tensor([0, 1, 9])) and not spans.only(torch.tensor([0, 4, 9]))
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs CUDA's autocast rules, though no GPU")
+def test_a_norm_keeps_bfloat16_under_cudas_autocast():
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with FakeTensorMode(), torch.device("cuda"), torch.no_grad():
+            norm, states = LlamaRMSNorm(8), torch.empty(3, 8, dtype=torch.bfloat16)
+            norm.weight = torch.nn.Parameter(torch.empty(8, dtype=torch.bfloat16))
+            with Shortcuts(norm, sampling=False):
+                assert norm(states).dtype == torch.bfloat16
+    finally:
+        torch.set_autocast_enabled("cuda", False)
 
 
 def test_every_vision_familys_update_takes_the_shortcuts(any_folder, tmp_path):
@@ -125,6 +146,7 @@ def test_every_vision_familys_update_takes_the_shortcuts(any_folder, tmp_path):
     model.activation_checkpointing_enable()
     with Shortcuts(model, sampling=False):
         assert shortened_layers(model) == 2
+        assert all("forward" in vars(each) for name, each in model.named_modules() if name.endswith(".patch_embed"))
         (logps := score(trainer.policy, model, episodes)[0]).sum().backward()
     torch.testing.assert_close(logps, expected, rtol=1e-4, atol=0)
     tiny.assert_close(gradients(model), plain)
@@ -132,7 +154,15 @@ def test_every_vision_familys_update_takes_the_shortcuts(any_folder, tmp_path):
 
 @pytest.mark.parametrize("merge_bytes", [0, 2**31], ids=["apart", "merged"])
 @pytest.mark.parametrize(
-    "lora", [{}, {"use_rslora": True, "rank_pattern": {"v_proj": 2}}, {"use_dora": True}, {"lora_bias": True}], ids=str
+    "lora",
+    [
+        {},
+        {"use_rslora": True, "rank_pattern": {"v_proj": 2}},
+        {"use_dora": True},
+        {"lora_bias": True},
+        {"target_parameters": ["layers.0.mlp.gate_proj.weight"]},
+    ],
+    ids=str,
 )
 @pytest.mark.filterwarnings("ignore:.*lora_bias")
 def test_shortcuts_leave_any_adapters_output_and_the_model_as_they_were(folders, monkeypatch, merge_bytes, lora):

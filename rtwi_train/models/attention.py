@@ -40,7 +40,8 @@ class Layout:
         operands = layer, query.to(dtype), key.to(dtype), value.to(dtype), scale
         if wanted is None:
             return self.attend(*operands)
-        return self.attend.only(wanted)(*operands) if isinstance(self.attend, Spans) else self.attend(*operands)[wanted]
+        fewer = self.attend.only(wanted) if isinstance(self.attend, Spans) else None
+        return fewer(*operands) if fewer else self.attend(*operands)[wanted]
 
 
 class Spans:
@@ -60,14 +61,14 @@ class Spans:
         )
         self._unsort = self._queries.argsort()
 
-    def only(self, tokens: Tensor) -> "Spans":
-        """A span for each run of these tokens."""
+    def only(self, tokens: Tensor) -> "Spans | None":
+        """A span for each run of these tokens, unless their copies of the keys would take too much memory."""
         wanted, runs = np.isin(np.arange(len(self._queries)), tokens.cpu().numpy()), []
         for queries, keys in self._spans:
             edges = np.flatnonzero(np.diff(wanted[queries], prepend=False, append=False))
             context = len(keys) - len(queries)
             runs += [(queries[start:end], keys[: context + end]) for start, end in edges.reshape(-1, 2)]
-        return Spans(runs, tokens.device)
+        return Spans(runs, tokens.device) if sum(len(keys) for _, keys in runs) <= 2 * len(self._keys) else None
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         # One gather, then a split: the backward pass of a gather for each shape would cost a whole sequence each.

@@ -16,9 +16,10 @@ CPU_BLOCK = 1024  # tokens whose wide activations stay in the cache
 class PackedLayer:
     """Stands in for `layer.forward`. `forward_of` says how to run each of its parts."""
 
-    def __init__(self, layer: Any, forward_of: Callable[[nn.Module], Forward], layers: int) -> None:
+    def __init__(self, layer: Any, forward_of: Callable[[nn.Module], Forward]) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self._layer, self._index, self._is_last = layer, attention.layer_idx, attention.layer_idx == layers - 1
+        self._layer, self._index = layer, attention.layer_idx
+        self._is_last = attention.layer_idx == attention.config.num_hidden_layers - 1
         self._head_size, self._scale = attention.head_dim, attention.scaling
         self._norms = forward_of(layer.input_layernorm), forward_of(layer.post_attention_layernorm)
         self._head_norms = hasattr(attention, "q_norm") and (forward_of(attention.q_norm), forward_of(attention.k_norm))

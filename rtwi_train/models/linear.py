@@ -42,8 +42,8 @@ def lora_for_training(module: Any) -> Forward:
 def lora_for_sampling(module: Any, may_merge: bool) -> Forward:
     weight, bias, down, up, scale = _parts(module)
     if may_merge and weight.dtype == torch.float32:  # 16 bits would round the adapter away
-        return linear_for_sampling(weight.addmm(up, down, alpha=scale), bias)
-    base, down, up = linear_for_sampling(weight, bias), down.to(weight.dtype), up.to(weight.dtype).T
+        return _for_sampling(weight.addmm(up, down, alpha=scale), bias)
+    base, down, up = _for_sampling(weight, bias), down.to(weight.dtype), up.to(weight.dtype).T
 
     def forward(states: Tensor) -> Tensor:
         output = base(rows := states.flatten(0, -2))
@@ -52,19 +52,23 @@ def lora_for_sampling(module: Any, may_merge: bool) -> Forward:
     return forward
 
 
-def linear_for_sampling(weight: Tensor, bias: Tensor | None) -> Forward:
-    if weight.is_cpu and weight.dtype == torch.float32:
-        return partial(_linear_on_cpu, weight, bias)
-    return partial(linear, weight=weight, bias=bias)
+def is_float32_on_cpu(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32
 
 
-def _linear_on_cpu(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+def linear_on_cpu(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
     """The CPU's library shares out the rows of the left matrix among its threads, so that should be the weight."""
     if states.numel() > FEW_ROWS * states.size(-1):
         return linear(states, weight, bias)
     if states.dim() != 2:
-        return _linear_on_cpu(weight, bias, states.flatten(0, -2)).view(*states.shape[:-1], -1)
+        return linear_on_cpu(weight, bias, states.flatten(0, -2)).view(*states.shape[:-1], -1)
     return (torch.mm(weight, states.T) if bias is None else torch.addmm(bias[:, None], weight, states.T)).T.contiguous()
+
+
+def _for_sampling(weight: Tensor, bias: Tensor | None) -> Forward:
+    if is_float32_on_cpu(weight):
+        return partial(linear_on_cpu, weight, bias)
+    return partial(linear, weight=weight, bias=bias)
 
 
 def _parts(module: Any) -> tuple[Tensor, Tensor | None, Tensor, Tensor, float]:

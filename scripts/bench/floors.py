@@ -17,16 +17,21 @@ def floor_seconds(work: Workload) -> dict[str, float]:
         model = AutoModelForImageTextToText.from_config(work.family.config)
     episodes, text = work.episodes(work.batch), model.config.get_text_config()
     prompt, suffixes = len(episodes[0].prompt), [len(episode.suffix) for episode in episodes]
+    tokens, sampled = prompt + sum(suffixes), [at for episode in episodes for at in episode.sampled]
+    # The last layer needs every token's key and value, and the rest only where a token is sampled.
+    inner, layer = text.num_hidden_layers - 1, model.get_decoder().layers[0]
     pairs = prompt**2 / 2 + sum(length * (prompt + length / 2) for length in suffixes)
-    attention = 4 * pairs * text.num_hidden_layers * text.num_attention_heads * text.head_dim
-    layers = 2 * _weights(model.get_decoder()) * (prompt + sum(suffixes))
-    head = 2 * _weights(model.lm_head) * sum(len(episode.sampled) for episode in episodes)
+    attention = 4 * (pairs * inner + sum(prompt + at for at in sampled)) * text.num_attention_heads * text.head_dim
+    whole = tokens * inner + len(sampled)
+    layers = 2 * _weights(layer) * whole + 4 * _weights(layer.self_attn.k_proj) * (tokens - len(sampled))
+    recomputed = layers + attention - 2 * _weights(layer.mlp.down_proj) * whole
+    head = 2 * _weights(model.lm_head) * len(sampled)
     pictures = [*episodes[0].prompt.pictures, *(picture for each in episodes for picture in each.suffix.pictures)]
     # Backward through frozen weights costs one forward pass, and through attention two.
     operations = {
         "rollout_vision": sum(_vision(model, picture) for picture in pictures),
         "rollout": layers + attention + head,
-        "update": (2 + work.checkpointing) * layers + (3 + work.checkpointing) * attention + 2 * head,
+        "update": 2 * layers + 3 * attention + 2 * head + work.checkpointing * recomputed,
     }
     rate = _operations_a_second()
     return {phase: work.questions * count / rate for phase, count in operations.items()}
