@@ -167,8 +167,11 @@ def test_every_vision_familys_update_takes_the_shortcuts(any_folder, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*lora_bias")
 def test_shortcuts_leave_any_adapters_output_and_the_model_as_they_were(folders, monkeypatch, merge_bytes, lora):
     monkeypatch.setattr("rtwi_train.models.shortcuts.MERGE_BYTES", merge_bytes)
+    monkeypatch.setattr("rtwi_train.models.linear.PANEL_WIDTH", 4)
     policy, environment = tiny.load(folders["qwen25"], max_turn_tokens=4)
-    policy.model = get_peft_model(policy.model, LoraConfig(target_modules=["v_proj", "up_proj"], **lora)).eval()
+    policy.model = get_peft_model(
+        policy.model, LoraConfig(target_modules=["v_proj", "up_proj", "lm_head"], **lora)
+    ).eval()
     tiny.wake_lora(policy.model)
     [[episode]] = tiny.sample(policy, environment, tiny.questions(1), 1)
     assert not any("forward" in vars(module) for module in policy.model.modules())

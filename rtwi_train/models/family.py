@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from PIL.Image import Image, new
-from torch import Tensor, nn
+from torch import Tensor, accelerator, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from rtwi_train.batching import batches_within
@@ -21,7 +21,7 @@ from rtwi_train.settings import SYSTEM_PROMPT
 Message = dict[str, Any]
 Schema = dict[str, Any]
 
-PIXELS_AT_ONCE = 2048 * 2048
+PIXELS_AT_ONCE, CPU_PIXELS_AT_ONCE = 2048 * 2048, 512 * 1024
 
 
 class Call(NamedTuple):
@@ -91,7 +91,8 @@ class Family(ABC):
 
     def batches(self, pictures: list[Picture]) -> list[list[Picture]]:
         """Pictures that can go through the vision tower together."""
-        return list(batches_within(pictures, lambda each: each.image.width * each.image.height, PIXELS_AT_ONCE))
+        pixels = PIXELS_AT_ONCE if accelerator.is_available() else CPU_PIXELS_AT_ONCE
+        return list(batches_within(pictures, lambda each: each.image.width * each.image.height, pixels))
 
     def encoder_output(self, features: list[tuple[Tensor, ...]]) -> Any:
         """Encoded pictures in the form that the backbone takes as `mm_encoder_outputs`."""

@@ -1,5 +1,6 @@
 """Linear layers and LoRA in fewer operations than peft takes."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from rtwi_train.models.attention import compute_dtype
 
 Forward = Callable[[Tensor], Tensor]
 
-FEW_ROWS = 64
+FEW_ROWS, MERGED_ROWS, PANEL_WIDTH = 64, 256, 32
 
 
 def is_plain_lora(module: Any) -> bool:
@@ -41,15 +42,28 @@ def lora_for_training(module: Any) -> Forward:
 @torch.no_grad()
 def lora_for_sampling(module: Any, may_merge: bool) -> Forward:
     weight, bias, down, up, scale = _parts(module)
-    if may_merge and weight.dtype == torch.float32:  # 16 bits would round the adapter away
-        return _for_sampling(weight.addmm(up, down, alpha=scale), bias)
-    base, down, up = _for_sampling(weight, bias), down.to(weight.dtype), up.to(weight.dtype).T
+    on_cpu = is_float32_on_cpu(weight)
+    base = partial(linear_on_cpu, weight, bias) if on_cpu else partial(linear, weight=weight, bias=bias)
+    down, across = down.to(weight.dtype), up.to(weight.dtype).T
 
-    def forward(states: Tensor) -> Tensor:
+    def apart(states: Tensor) -> Tensor:
         output = base(rows := states.flatten(0, -2))
-        return output.addmm_(linear(rows, down), up.to(output.dtype), alpha=scale).view(*states.shape[:-1], -1)
+        return output.addmm_(linear(rows, down), across.to(output.dtype), alpha=scale).view(*states.shape[:-1], -1)
 
-    return forward
+    if not (may_merge and on_cpu):  # 16 bits would round the adapter away
+        return apart
+    # A merged copy, in narrow panels that each thread reads straight through.
+    width = math.gcd(len(weight), PANEL_WIDTH)
+    panels = weight.addmm(across.T, down, alpha=scale).unflatten(0, (-1, width)).mT.contiguous()
+    product = torch.bmm if bias is None else partial(torch.baddbmm, bias.view(-1, 1, width))
+    count = len(panels)
+
+    def merged(states: Tensor) -> Tensor:
+        if states.dim() != 2 or states.size(0) > MERGED_ROWS:
+            return apart(states)
+        return product(states.expand(count, -1, -1), panels).transpose(0, 1).flatten(1)
+
+    return merged
 
 
 def is_float32_on_cpu(weight: Tensor) -> bool:
@@ -63,12 +77,6 @@ def linear_on_cpu(weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor
     if states.dim() != 2:
         return linear_on_cpu(weight, bias, states.flatten(0, -2)).view(*states.shape[:-1], -1)
     return (torch.mm(weight, states.T) if bias is None else torch.addmm(bias[:, None], weight, states.T)).T.contiguous()
-
-
-def _for_sampling(weight: Tensor, bias: Tensor | None) -> Forward:
-    if is_float32_on_cpu(weight):
-        return partial(linear_on_cpu, weight, bias)
-    return partial(linear, weight=weight, bias=bias)
 
 
 def _parts(module: Any) -> tuple[Tensor, Tensor | None, Tensor, Tensor, float]:

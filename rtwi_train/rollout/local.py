@@ -65,7 +65,7 @@ class LocalEngine:
     @torch.inference_mode()
     def collect(self) -> list[tuple[Episode, Sample]]:
         self._between_turns.clear()
-        with self._shortcuts:
+        with self._shortcuts, self._policy.autocast():
             if self._starting:
                 self._start_batch()
             self._rows.sort(key=lambda row: row.index)
@@ -144,12 +144,11 @@ class LocalEngine:
         return logits
 
     def _decode(self, rows: list[Row]) -> Tensor:
-        tokens = Segment([row.unread.ids[0] for row in rows])
         positions = np.tile([row.position for row in rows], (*self._position_axes, 1))
         for row in rows:
             row.position += 1
         attend = self._cache.decode([row.index for row in rows])
-        return self._policy.forward(self._policy.model, tokens, positions, attend).logits[0]
+        return self._policy.decode([row.unread.ids[0] for row in rows], positions, attend)
 
     def _read(self, segments: list[Segment], starts: list[int], attend: Attend) -> tuple[Tensor, Sequence[int]]:
         """The logits after each segment, and the position that follows it."""

@@ -48,9 +48,9 @@ def examples_of(episode: Episode, tokens: Tokens) -> list[Example]:
 class ConfidenceGenerator(nn.Module):
     """Its parameters live outside the policy, so that DDP, ZeRO and the saved adapter know nothing of them."""
 
-    def __init__(self, policy: Policy, args: Any, autocast: Any) -> None:
+    def __init__(self, policy: Policy, args: Any) -> None:
         super().__init__()
-        self._policy, self._tokens_a_pass, self._autocast = policy, args.max_tokens_per_pass, autocast
+        self._policy, self._tokens_a_pass = policy, args.max_tokens_per_pass
         decoder, rank = without_peft(policy.model).get_decoder(), args.confidence_lora_r
         self._layers = [
             each for name, each in decoder.named_modules() if isinstance(each, nn.Linear) and "lora_" not in name
@@ -113,7 +113,7 @@ class ConfidenceGenerator(nn.Module):
     def _logits(self, examples: Sequence[Example]) -> Tensor:
         """From the hidden state of each cycle's last token."""
         packed, positions, spans, places = pack(self._policy, examples)
-        with self._autocast():
+        with self._policy.autocast():
             backbone = without_peft(self._policy.model).model
             output = self._policy.forward(backbone, packed, positions, spans, [own[-1] for own in places])
         return self.head(output.last_hidden_state[0].float())[:, 0]

@@ -33,7 +33,7 @@ class RTAPTrainer(RTWITrainer):
         self.reward = replace(self.reward, own_terms={**self.reward.own_terms, **terms})
         self.generator = None
         if args.confidence == GENERATOR:
-            self.generator = ConfidenceGenerator(self.policy, args, self.accelerator.autocast)
+            self.generator = ConfidenceGenerator(self.policy, args)
             self.add_callback(_GeneratorUpdates(self))
         self._examples: list[Example] = []
         self._generator_is_trained = False

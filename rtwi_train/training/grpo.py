@@ -78,6 +78,7 @@ class RTWITrainer(Run, GRPOTrainer):
             callbacks=callbacks,
             optimizers=optimizers,
         )
+        self.policy.autocast = self.accelerator.autocast
         self.use_vllm = args.use_vllm = server is not None
         for parameter, data in trained.items():
             if parameter.dtype != data.dtype:  # trl puts QLoRA's adapter in 16 bits, where small updates vanish
@@ -176,7 +177,7 @@ class RTWITrainer(Run, GRPOTrainer):
         return _by_trace(logps, images), _by_trace(entropies, images), None
 
     def _score(self, model: nn.Module, episodes: list[Episode]) -> tuple[Tensor, Tensor]:
-        with self.accelerator.autocast():
+        with self.policy.autocast():
             return score(self.policy, model, episodes)
 
     @contextmanager
