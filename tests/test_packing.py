@@ -10,11 +10,7 @@ from transformers import AutoModelForImageTextToText
 
 from rtwi_train import RTWIConfig
 from rtwi_train.models.segment import Segment
-from rtwi_train.training.packing import score, split_by_tokens
-
-
-def gradients(model):
-    return {name: value.grad for name, value in model.named_parameters() if value.requires_grad}
+from rtwi_train.training.packing import CPU_TILE_TOKENS, score, split_by_tokens
 
 
 @pytest.mark.parametrize("train_vision", [False, True], ids=["frozen-vision", "trained-vision"])
@@ -41,12 +37,13 @@ def test_packed_pass_equals_plain_passes(any_folder, tmp_path, checkpointing, tr
 
     assert len(calls) == (1 if checkpointing == "off" else 2)
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=0)
-    assert any("vis" in name for name in gradients(plain)) == train_vision
-    tiny.assert_close(gradients(trainer.model), gradients(plain))
+    assert any("vis" in name for name in tiny.gradients(plain)) == train_vision
+    tiny.assert_close(tiny.gradients(trainer.model), tiny.gradients(plain))
 
 
-def test_the_update_never_holds_logits_for_all_tokens(tmp_path, monkeypatch):
-    monkeypatch.setattr("rtwi_train.training.packing.CPU_TILE_TOKENS", 16)
+@pytest.mark.parametrize("tile", [CPU_TILE_TOKENS, 16])
+def test_the_update_never_holds_logits_for_all_tokens(tmp_path, monkeypatch, tile):
+    monkeypatch.setattr("rtwi_train.training.packing.CPU_TILE_TOKENS", tile)
     vocabulary, (model, processor) = 150_000, tiny.qwen()
     model.resize_token_embeddings(vocabulary, mean_resizing=False)
     args = RTWIConfig(output_dir=str(tmp_path), **tiny.SETTINGS, **tiny.STEP)
@@ -55,9 +52,10 @@ def test_the_update_never_holds_logits_for_all_tokens(tmp_path, monkeypatch):
     with torch.profiler.profile(profile_memory=True, record_shapes=True) as profile:
         score(trainer.policy, trainer.model, episodes)[0].sum().backward()
     largest = max(event.self_cpu_memory_usage for event in profile.events())
-    assert 0 < largest < 4 * vocabulary * sum(len(episode.sampled) for episode in episodes) / 2
+    tokens = sum(len(episode.sampled) for episode in episodes)
+    assert 0 < largest < 4 * vocabulary * tokens / 2
     tiles = [event.input_shapes[0][0] for event in profile.events() if event.key == "aten::amax"]
-    assert max(tiles) == 16
+    assert tokens > 16 and max(tiles) == min(tile, tokens)
 
 
 def test_without_a_layout_the_model_is_unchanged(folder):

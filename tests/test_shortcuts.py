@@ -16,6 +16,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from rtwi_train.models import attention
 from rtwi_train.models.attention import Layout, Spans
 from rtwi_train.models.layer import PackedLayer
+from rtwi_train.models.policy import without_peft
 from rtwi_train.models.shortcuts import Shortcuts
 from rtwi_train.training.packing import score
 
@@ -36,13 +37,9 @@ def text_model(kind, lora=True):
 
 
 def packed_logits(model, attend=None):
-    attention.install(model.get_base_model() if hasattr(model, "peft_config") else model)
+    attention.install(without_peft(model))
     spans = Spans([(np.arange(20), np.arange(20))], IDS.device)
     return model(IDS, use_cache=False, layout=Layout(attend or spans, READ, None)).logits
-
-
-def gradients(model):
-    return {name: value.grad for name, value in model.named_parameters() if value.requires_grad}
 
 
 def shortened_layers(model):
@@ -60,7 +57,7 @@ def test_text_models_give_the_same_logits_and_gradients(kind, lora, monkeypatch)
         (logits := packed_logits(model)).square().sum().backward()
         torch.testing.assert_close(model(IDS).logits[:, READ], expected)
     torch.testing.assert_close(logits, expected)
-    tiny.assert_close(gradients(model), gradients(plain))
+    tiny.assert_close(tiny.gradients(model), tiny.gradients(plain))
     with torch.inference_mode(), Shortcuts(model, sampling=True):
         torch.testing.assert_close(packed_logits(model), expected)
 
@@ -75,7 +72,7 @@ def test_bfloat16_gradients_are_as_near_to_float32_as_pefts(weights, autocast):
         with torch.autocast("cpu", enabled=autocast):
             loss = logits_of(model).float().square().sum()
         loss.backward()
-        return torch.cat([each.flatten() for each in gradients(model).values()])
+        return torch.cat([each.flatten() for each in tiny.gradients(model).values()])
 
     def shortened(model):
         with Shortcuts(model, sampling=False):
@@ -141,7 +138,7 @@ def test_every_vision_familys_update_takes_the_shortcuts(any_folder, tmp_path):
     [episodes], model = trainer.sample_groups(tiny.questions(1)), trainer.model.train()
     expected = torch.cat([tiny.plain_logps(model, trainer.processing_class, episode) for episode in episodes])
     expected.sum().backward()
-    plain = gradients(model)
+    plain = tiny.gradients(model)
     model.zero_grad()
     model.activation_checkpointing_enable()
     with Shortcuts(model, sampling=False):
@@ -149,7 +146,7 @@ def test_every_vision_familys_update_takes_the_shortcuts(any_folder, tmp_path):
         assert all("forward" in vars(each) for name, each in model.named_modules() if name.endswith(".patch_embed"))
         (logps := score(trainer.policy, model, episodes)[0]).sum().backward()
     torch.testing.assert_close(logps, expected, rtol=1e-4, atol=0)
-    tiny.assert_close(gradients(model), plain)
+    tiny.assert_close(tiny.gradients(model), plain)
 
 
 @pytest.mark.parametrize("merge_bytes", [0, 2**31], ids=["apart", "merged"])

@@ -289,6 +289,10 @@ def trainable(model):
     return {name: value.detach().clone() for name, value in model.named_parameters() if value.requires_grad}
 
 
+def gradients(model):
+    return {name: value.grad for name, value in model.named_parameters() if value.requires_grad}
+
+
 def update_of(trainer):
     before = trainable(trainer.model)
     trainer.train()

@@ -49,9 +49,9 @@ class Policy:
         # Features from the rollout serve every later pass, unless training changes the tower that made them.
         self.reuses_features = not any(parameter.requires_grad for parameter in vision_parameters(model))
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext  # a trainer sets its accelerator's
-        self._bare = without_peft(model)
-        self._decoder = self._bare.get_decoder()
-        attention.install(self._bare)
+        self.bare = without_peft(model)
+        self.decoder = self.bare.get_decoder()
+        attention.install(self.bare)
 
     @property
     def device(self) -> torch.device:
@@ -84,13 +84,13 @@ class Policy:
 
     def decode(self, ids: Sequence[int], positions: np.ndarray, attend: attention.Attend) -> Tensor:
         """The logits after each of these text tokens. This runs for every token, so it goes straight to the layers."""
-        decoder, layout = self._decoder, attention.Layout(attend, None, None)
+        decoder, layout = self.decoder, attention.Layout(attend, None, None)
         to_device = partial(torch.as_tensor, dtype=torch.long, device=self.device)
         states = decoder.embed_tokens(to_device([ids]))
         rotation = decoder.rotary_emb(states, to_device(positions).unsqueeze(-2))
         for layer in decoder.layers:
             states = layer(states, position_embeddings=rotation, layout=layout)
-        return self._bare.lm_head(decoder.norm(states[0]))
+        return self.bare.lm_head(decoder.norm(states[0]))
 
     def _encode(self, pictures: list[Picture], most: Callable[[int], int], backbone: nn.Module) -> Any:
         features = {picture: picture.features for picture in pictures if picture.features}

@@ -16,7 +16,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from rtwi_train import ranks
 from rtwi_train.cycles import cycles_of
 from rtwi_train.errors import InputError
-from rtwi_train.models.policy import Policy, without_peft
+from rtwi_train.models.policy import Policy
 from rtwi_train.models.segment import Segment
 from rtwi_train.models.tokens import Tokens
 from rtwi_train.rollout.episode import Episode
@@ -51,7 +51,7 @@ class ConfidenceGenerator(nn.Module):
     def __init__(self, policy: Policy, args: Any) -> None:
         super().__init__()
         self._policy, self._tokens_a_pass = policy, args.max_tokens_per_pass
-        decoder, rank = without_peft(policy.model).get_decoder(), args.confidence_lora_r
+        decoder, rank = policy.decoder, args.confidence_lora_r
         self._layers = [
             each for name, each in decoder.named_modules() if isinstance(each, nn.Linear) and "lora_" not in name
         ]
@@ -114,7 +114,7 @@ class ConfidenceGenerator(nn.Module):
         """From the hidden state of each cycle's last token."""
         packed, positions, spans, places = pack(self._policy, examples)
         with self._policy.autocast():
-            backbone = without_peft(self._policy.model).model
+            backbone = self._policy.bare.model
             output = self._policy.forward(backbone, packed, positions, spans, [own[-1] for own in places])
         return self.head(output.last_hidden_state[0].float())[:, 0]
 

@@ -118,8 +118,8 @@ class RunOptions:
             raise InputError("load_in_4bit cannot be sharded by ZeRO-3; use DDP or ZeRO-2")
         if self.activation_checkpointing_kwargs:  # without this key, torch would choose the reentrant kind
             self.activation_checkpointing_kwargs = {"use_reentrant": False, **self.activation_checkpointing_kwargs}
-        if (self.activation_checkpointing_kwargs or {}).get("use_reentrant"):
-            raise InputError("use_reentrant is not supported: it drops the gradients of LoRA in the vision tower")
+            if self.activation_checkpointing_kwargs["use_reentrant"]:
+                raise InputError("use_reentrant is not supported: it drops the gradients of LoRA in the vision tower")
 
     def _refuse_changes(self, names: Iterable[str]) -> None:
         defaults = {item.name: item.default for item in fields(self)}

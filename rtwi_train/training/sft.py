@@ -9,7 +9,6 @@ from trl.trainer.utils import add_fused_lm_head
 
 from rtwi_train import ranks
 from rtwi_train.data import DataSource
-from rtwi_train.models.policy import without_peft
 from rtwi_train.plugins import Function
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.training.config import ColdStartConfig
@@ -44,7 +43,7 @@ class ColdStartTrainer(Run):
             self.environment = prepare_environment(model, args, processing_class, tools)
             self.environment.family.check_questions(script.question for script in scripts)
         self.policy = prepare_policy(model, args, self.environment.family, peft_config)
-        add_fused_lm_head(without_peft(self.policy.model))
+        add_fused_lm_head(self.policy.bare)
         super().__init__(
             model=self.policy.model,
             args=args,

@@ -74,8 +74,9 @@ def best_micro_batch(work: Workload) -> int:
     on_gpu = torch.cuda.is_available()
     for size in (size for size in range(1, len(rows) + 1) if len(rows) % size == 0):
         try:
-            first = seconds_a_row(rows[:size])  # it is cold, which matters unless it is long
-            times[size] = min([first, *(seconds_a_row(rows[:size]) for _ in range(3 * (on_gpu or first * size < 3)))])
+            times[size] = seconds_a_row(rows[:size])
+            if on_gpu or times[size] * size < 3:  # that pass was cold, which matters unless it is long
+                times[size] = min(times[size], *(seconds_a_row(rows[:size]) for _ in range(3)))
         except torch.OutOfMemoryError:
             break
         if not on_gpu and times[size] > 1.02 * min(times.values()):
