@@ -3,13 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rtwi_train.answers import grade
-from rtwi_train.errors import InputError
-from rtwi_train.question import Question
-from rtwi_train.trace import Trace
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.question import Question
+from rtwi_train.core.trace import Trace
+from rtwi_train.grading import grade
 
 if TYPE_CHECKING:
-    from rtwi_train.reasoner import Reasoner
+    from rtwi_train.evaluation.reasoner import Reasoner
     from rtwi_train.rtap.config import RTAPConfig
     from rtwi_train.rtap.trainer import RTAPTrainer
     from rtwi_train.training.config import ColdStartConfig, RTWIConfig
@@ -38,7 +38,7 @@ _LAZY = {
     "ColdStartTrainer": "training.sft",
     "RTAPConfig": "rtap.config",
     "RTAPTrainer": "rtap.trainer",
-    "Reasoner": "reasoner",
+    "Reasoner": "evaluation.reasoner",
 }
 
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rtwi_train.ablation.arms import ARMS, arm_arguments
+from ablation.arms import ARMS, arm_arguments
 from rtwi_train.cli.options import DATA_HELP, positive
+from rtwi_train.core.errors import InputError
 from rtwi_train.data import BUILT_IN
-from rtwi_train.errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -47,11 +47,11 @@ def ablate(args: argparse.Namespace, overrides: list[str]) -> None:
     # torch loads once the arguments are known to be good.
     from transformers.utils import logging
 
-    from rtwi_train.ablation.curves import write_curves
-    from rtwi_train.ablation.experiment import TASKS, Experiment
-    from rtwi_train.ablation.results import finished_runs
-    from rtwi_train.ablation.runs import run_arms
-    from rtwi_train.ablation.tables import format_comparison, format_run
+    from ablation.curves import write_curves
+    from ablation.experiment import TASKS, Experiment
+    from ablation.results import finished_runs
+    from ablation.runs import run_arms
+    from ablation.tables import format_comparison, format_run
 
     logging.disable_progress_bar()
     toy = TASKS[args.task or "signs"]

@@ -13,17 +13,17 @@ from typing import Any
 from transformers.utils import logging
 
 from rtwi_train import RTAPConfig, RTAPTrainer, RTWIConfig, RTWITrainer
-from rtwi_train.cycles import AGAIN, FOLLOW_UP
 from rtwi_train.data import load_questions
+from rtwi_train.demo.progress import train_and_save
+from rtwi_train.demo.toy import Toy
 from rtwi_train.evaluation.folder import TRACES
 from rtwi_train.evaluation.run import Candidate, evaluate
-from rtwi_train.evaluation.sampler import SamplerOptions
-from rtwi_train.evaluation.table import accuracy, align
-from rtwi_train.evaluation.tally import Tally, model_groups
-from rtwi_train.progress import train_and_save
-from rtwi_train.toy import Toy
+from rtwi_train.metrics.table import accuracy, align
+from rtwi_train.metrics.tally import Tally, model_groups
+from rtwi_train.rollout.cycles import AGAIN, FOLLOW_UP
+from rtwi_train.rollout.sampler import SamplerOptions
+from rtwi_train.rtwi.voting import VoteOptions
 from rtwi_train.training.demonstrations import OOPS
-from rtwi_train.voting import VoteOptions
 
 TASK = Toy("signs", cold_start_steps=500, grpo_steps=120)
 SETTINGS = {"max_cycles": 4, "max_turns": 8, "max_completion_length": 200}

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from rtwi_train.errors import InputError
+from rtwi_train.core.errors import InputError
 
 COMMANDS = {
     "demo": "train and evaluate a tiny model on the built-in task",

@@ -3,8 +3,8 @@ from pathlib import Path
 
 from rtwi_train.cli import command_parser
 from rtwi_train.cli.options import add_model_options, add_vote_options
-from rtwi_train.errors import InputError
-from rtwi_train.evaluation.table import printable
+from rtwi_train.core.errors import InputError
+from rtwi_train.metrics.table import printable
 
 
 def run(argv: list[str]) -> None:
@@ -26,7 +26,7 @@ def run(argv: list[str]) -> None:
         raise InputError(f"{folder} already holds crops; choose another folder")
     import torch
 
-    from rtwi_train.reasoner import Reasoner
+    from rtwi_train.evaluation.reasoner import Reasoner
 
     torch.manual_seed(seed)
     result = Reasoner(**given).ask(image, question, options)

@@ -2,14 +2,14 @@ import json
 import sys
 from collections import Counter
 
-from rtwi_train.answers import normalise
 from rtwi_train.cli import command_parser
 from rtwi_train.cli.options import DATA_HELP, add_columns
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.question import Question
 from rtwi_train.data import is_published_flaw, read_source
 from rtwi_train.data.images import image_size
-from rtwi_train.errors import InputError
-from rtwi_train.evaluation.table import align
-from rtwi_train.question import Question
+from rtwi_train.grading import normalise
+from rtwi_train.metrics.table import align
 
 ROWS_SHOWN = 10
 

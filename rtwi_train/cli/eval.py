@@ -1,19 +1,19 @@
 import argparse
 from pathlib import Path
 
-from rtwi_train.answers.judge import judge_for
 from rtwi_train.cli import command_parser
 from rtwi_train.cli.options import DATA_HELP, add_columns, add_model_options, add_vote_options, positive
-from rtwi_train.config_files import take_config
+from rtwi_train.core.config_files import take_config
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.files import checkpoints_with
+from rtwi_train.core.settings import CONTROLS, overridden
 from rtwi_train.data import Origin, load_questions
-from rtwi_train.errors import InputError
-from rtwi_train.evaluation import table
 from rtwi_train.evaluation.export import export_mixed
 from rtwi_train.evaluation.folder import TRACES
-from rtwi_train.files import checkpoints_with
-from rtwi_train.report import write_report
-from rtwi_train.settings import CONTROLS, overridden
-from rtwi_train.voting import VoteOptions
+from rtwi_train.evaluation.report import write_report
+from rtwi_train.grading.judge import judge_for
+from rtwi_train.metrics import table
+from rtwi_train.rtwi.voting import VoteOptions
 
 
 def run(argv: list[str]) -> None:
@@ -25,9 +25,9 @@ def run(argv: list[str]) -> None:
     sets = {data: load_questions(data, args.columns, args.skip_bad_rows)[: args.limit] for data in folders}
     judges = {data: judge_for(sets[data], args.judge_url, args.judge_model, "--judge-") for data in folders}
     # torch loads once the input is known to be good.
-    from rtwi_train import ranks
+    from rtwi_train.backends import ranks
     from rtwi_train.evaluation.run import Candidate, evaluate
-    from rtwi_train.evaluation.sampler import PAPER_BUDGET, SamplerOptions
+    from rtwi_train.rollout.sampler import PAPER_BUDGET, SamplerOptions
 
     ranks.join()
     models: dict[str, str | None] = {adapter: adapter for adapter in adapters}

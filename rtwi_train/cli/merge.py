@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from rtwi_train.cli import command_parser
-from rtwi_train.settings import DTYPES
+from rtwi_train.core.settings import DTYPES
 
 
 def run(argv: list[str]) -> None:

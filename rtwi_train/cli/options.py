@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import fields
 
-from rtwi_train.settings import DTYPES, Settings
+from rtwi_train.core.settings import DTYPES, Settings
 
 DATA_HELP = "a question file, a benchmark as NAME or NAME:FOLDER, hub:ID, or signs or pairs with :name=value,..."
 

@@ -2,10 +2,10 @@ from pathlib import Path
 
 from rtwi_train.cli import command_parser
 from rtwi_train.cli.options import DATA_HELP, add_columns, add_vote_options
+from rtwi_train.core.settings import overridden
 from rtwi_train.data import Origin
-from rtwi_train.report import write_report
-from rtwi_train.settings import overridden
-from rtwi_train.voting import VoteOptions
+from rtwi_train.evaluation.report import write_report
+from rtwi_train.rtwi.voting import VoteOptions
 
 
 def run(argv: list[str]) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 from rtwi_train.cli import command_parser
 from rtwi_train.cli.options import add_vote_options, positive
-from rtwi_train.evaluation import table
-from rtwi_train.evaluation.measures import Group
-from rtwi_train.evaluation.tally import Tally, model_groups, summarise_models
-from rtwi_train.settings import overridden
-from rtwi_train.voting import ABLATIONS, METHODS, Unavailable, Vote, VoteOptions
+from rtwi_train.core.settings import overridden
+from rtwi_train.metrics import table
+from rtwi_train.metrics.measures import Group
+from rtwi_train.metrics.tally import Tally, model_groups, summarise_models
+from rtwi_train.rtwi.voting import ABLATIONS, METHODS, Unavailable, Vote, VoteOptions
 
 SWEPT = ("budget", "warmup", "alpha", "tau", "consensus")
 ALIASES = {"sc": ["majority"], "ablations": ["majority", *ABLATIONS, "rtwi"]}

@@ -9,14 +9,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, get_type_hints
 
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.files import read_json, replacing
+from rtwi_train.core.question import Question
 from rtwi_train.data.benchmarks import BENCHMARKS
 from rtwi_train.data.pairs import Pairs
 from rtwi_train.data.rows import Columns, Reading
 from rtwi_train.data.signs import Signs
 from rtwi_train.data.tables import arrow_table, read_table
-from rtwi_train.errors import InputError
-from rtwi_train.files import read_json, replacing
-from rtwi_train.question import Question
 
 DataSource = str | os.PathLike[str] | Iterable[Question | Mapping[str, Any]]
 

@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 from string import ascii_uppercase
 
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.files import read_json
+from rtwi_train.core.question import lettered
 from rtwi_train.data.images import Encoded
 from rtwi_train.data.rows import Reading, as_list
 from rtwi_train.data.tables import Row, Table, read_table
-from rtwi_train.errors import InputError
-from rtwi_train.files import read_json
-from rtwi_train.question import lettered
 
 Convert = Callable[[Row, Path], Row]  # a native row and its file, to a row of ours
 

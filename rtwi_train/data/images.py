@@ -12,8 +12,8 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from rtwi_train.errors import InputError
-from rtwi_train.question import ImageSource, Question
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.question import ImageSource, Question
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF")  # not those that Pillow hands to other programs
 FLOATING = "its pixels are floating-point numbers of unknown range; save it with 8 or 16 bits"

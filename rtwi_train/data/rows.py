@@ -16,11 +16,11 @@ from typing import Any
 
 from PIL import Image
 
-from rtwi_train.answers.spelling import is_letters, normalise
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.question import ImageSource, Question
 from rtwi_train.data.images import IMAGE_ERRORS, Encoded, Spool, image_size
 from rtwi_train.data.tables import Row, Table
-from rtwi_train.errors import InputError
-from rtwi_train.question import ImageSource, Question
+from rtwi_train.grading.spelling import is_letters, normalise
 
 FIELDS = [item.name for item in fields(Question)]
 REQUIRED: tuple[str, ...] = ("image", "question", "answer")

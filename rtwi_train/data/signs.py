@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.question import Question
 from rtwi_train.data.images import IMAGE_ERRORS, image_size, load_image
-from rtwi_train.errors import InputError
-from rtwi_train.question import Question
 
 Place = tuple[int, int]
 

@@ -9,10 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.files import read_json, reading
+from rtwi_train.core.jsonl import MAX_LINE_CHARACTERS, parse_object, read_lines
 from rtwi_train.data.images import Encoded
-from rtwi_train.errors import InputError
-from rtwi_train.files import read_json, reading
-from rtwi_train.jsonl import MAX_LINE_CHARACTERS, parse_object, read_lines
 
 Row = dict[str, Any]
 Table = Iterator[tuple[str, Row | ValueError]]  # where a row is, and the row or why it cannot be read

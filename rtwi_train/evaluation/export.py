@@ -8,10 +8,10 @@ from pathlib import Path
 
 from PIL import Image
 
+from rtwi_train.core.files import replacing
+from rtwi_train.core.question import Question
 from rtwi_train.data.images import Encoded, question_image
-from rtwi_train.evaluation.tally import model_groups
-from rtwi_train.files import replacing
-from rtwi_train.question import Question
+from rtwi_train.metrics.tally import model_groups
 
 
 def export_mixed(traces: Path, model: str, questions: Sequence[Question], path: Path) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import is_dataclass
 from pathlib import Path
 
+from rtwi_train.core.question import Question
 from rtwi_train.data.images import Encoded, question_image
-from rtwi_train.question import Question
 
 SAMPLES, SAMPLE_BYTES = 256, 4096
 

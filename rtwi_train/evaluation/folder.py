@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rtwi_train.errors import InputError
-from rtwi_train.files import naming, occupying, read_json, replacing
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.files import naming, occupying, read_json, replacing
 
 FORMAT_VERSION = 1
 MANIFEST, TRACES, SUMMARY = "run.json", "traces.jsonl", "summary.json"

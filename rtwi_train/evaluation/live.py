@@ -2,11 +2,11 @@
 
 from dataclasses import asdict
 
+from rtwi_train.backends.sampling import Watch
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.rollout.loop import Plan
-from rtwi_train.rollout.sampling import Watch
-from rtwi_train.voting import Ballot, VoteOptions
-from rtwi_train.voting.rtwi import RTWI
+from rtwi_train.rtwi.voting import Ballot, VoteOptions
+from rtwi_train.rtwi.voting.rtwi import RTWI
 
 
 class LivePlan(Plan):

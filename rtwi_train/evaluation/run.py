@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from rtwi_train import ranks
-from rtwi_train.answers.judge import Judge
+from rtwi_train.backends import ranks
+from rtwi_train.backends.sampling import Sampling, derived_seed
+from rtwi_train.core.files import absolute, naming, replacing
+from rtwi_train.core.question import Question
+from rtwi_train.core.trace import Trace, read_groups, write_traces
 from rtwi_train.data import Origin
 from rtwi_train.evaluation.fingerprints import questions_digest, weights_digest
 from rtwi_train.evaluation.folder import SUMMARY, TRACES, Key, claim, recover, take_in_shards, trace_file
-from rtwi_train.evaluation.sampler import Sampler, SamplerOptions
-from rtwi_train.evaluation.tally import Summary, Tally, model_groups, summarise_models
-from rtwi_train.files import absolute, naming, replacing
-from rtwi_train.question import Question
-from rtwi_train.rollout.sampling import Sampling, derived_seed
-from rtwi_train.trace import Trace, read_groups, write_traces
-from rtwi_train.voting import VoteOptions
+from rtwi_train.grading.judge import Judge
+from rtwi_train.metrics.tally import Summary, Tally, model_groups, summarise_models
+from rtwi_train.rollout.sampler import Sampler, SamplerOptions
+from rtwi_train.rtwi.voting import VoteOptions
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from transformers import (
     BitsAndBytesConfig,
 )
 
-from rtwi_train.errors import InputError
-from rtwi_train.files import absolute
-from rtwi_train.models.family import Family
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.files import absolute
+from rtwi_train.models.families.base import Family
 from rtwi_train.models.policy import family_of
 
 

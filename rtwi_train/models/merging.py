@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from peft.tuners.lora import LoraLayer
 
-from rtwi_train.errors import InputError
-from rtwi_train.files import publish
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.files import publish
+from rtwi_train.core.settings import FILE_NAME, find_settings
 from rtwi_train.models.loading import base_model_of, load_adapter, load_family, load_model
-from rtwi_train.settings import FILE_NAME, find_settings
 
 
 @torch.no_grad()

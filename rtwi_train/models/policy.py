@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rtwi_train.errors import InputError
-from rtwi_train.models import attention
-from rtwi_train.models.family import Family
-from rtwi_train.models.qwen2_5_vl import Qwen25VL
-from rtwi_train.models.qwen3_vl import Qwen3VL
+from rtwi_train.backends.shared_prefix import attention
+from rtwi_train.core.errors import InputError
+from rtwi_train.models.families.base import Family
+from rtwi_train.models.families.qwen2_5_vl import Qwen25VL
+from rtwi_train.models.families.qwen3_vl import Qwen3VL
+from rtwi_train.models.families.smolvlm import SmolVLM
+from rtwi_train.models.families.text import Text
 from rtwi_train.models.segment import Picture, Segment
-from rtwi_train.models.smolvlm import SmolVLM
-from rtwi_train.models.text import Text
 
 FAMILIES: dict[str, type[Family]] = {"qwen3_vl": Qwen3VL, "qwen2_5_vl": Qwen25VL, "idefics3": SmolVLM}
 FAMILIES |= dict.fromkeys(("llama", "qwen2", "qwen3"), Text)

@@ -5,18 +5,18 @@ from functools import cached_property
 
 from PIL import Image
 
-from rtwi_train import cycles
-from rtwi_train.answers import extract_answer, same_answer
+from rtwi_train.backends.sampling import MEASURES, Sample
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.question import Question
+from rtwi_train.core.settings import CROP_WITHHELD, NO_TOOL, Settings
+from rtwi_train.core.trace import Trace, Turn
 from rtwi_train.data.images import question_image
-from rtwi_train.errors import InputError
-from rtwi_train.models.family import Call, Family
+from rtwi_train.grading import extract_answer, same_answer
+from rtwi_train.models.families.base import Call, Family
 from rtwi_train.models.segment import Picture, Segment
-from rtwi_train.question import Question
-from rtwi_train.rollout.sampling import MEASURES, Sample
+from rtwi_train.rollout import cycles
 from rtwi_train.rollout.tools import Failure, Toolbox
 from rtwi_train.rollout.zoom import View
-from rtwi_train.settings import CROP_WITHHELD, NO_TOOL, Settings
-from rtwi_train.trace import Trace, Turn
 
 
 @dataclass

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from rtwi_train.question import Question
-from rtwi_train.rollout.engine import Engine
+from rtwi_train.backends.base import Engine
+from rtwi_train.backends.sampling import Watch
+from rtwi_train.core.question import Question
 from rtwi_train.rollout.episode import Environment, Episode, Posed
 from rtwi_train.rollout.posing import Skip, pose_ahead
-from rtwi_train.rollout.sampling import Watch
 
 
 class Plan:

@@ -6,8 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from weakref import WeakValueDictionary
 
-from rtwi_train.errors import InputError
-from rtwi_train.question import Question
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.question import Question
 from rtwi_train.rollout.episode import Environment, Gallery, Posed
 
 AHEAD = 4  # an 8K image takes 200 MB

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from PIL.Image import Image
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.plugins import Function, named_functions
 from rtwi_train.data.images import load_image
-from rtwi_train.errors import InputError
-from rtwi_train.models.family import Call, Schema
-from rtwi_train.plugins import Function, named_functions
+from rtwi_train.models.families.base import Call, Schema
 from rtwi_train.rollout.zoom import View, image_zoom_in_tool, zoom_by_pixels
 
 MAX_CALLS_A_TURN = 8

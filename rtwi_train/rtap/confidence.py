@@ -13,14 +13,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from rtwi_train import ranks
-from rtwi_train.cycles import cycles_of
-from rtwi_train.errors import InputError
+from rtwi_train.backends import ranks
+from rtwi_train.backends.shared_prefix.packing import pack, split_by_tokens
+from rtwi_train.core.errors import InputError
 from rtwi_train.models.policy import Policy
 from rtwi_train.models.segment import Segment
 from rtwi_train.models.tokens import Tokens
+from rtwi_train.rollout.cycles import cycles_of
 from rtwi_train.rollout.episode import Episode
-from rtwi_train.training.packing import pack, split_by_tokens
 
 FOLDER, WEIGHTS, OPTIMIZER = "confidence", "weights.safetensors", "optimizer.pt"
 

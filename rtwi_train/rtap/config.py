@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from rtwi_train.errors import InputError
+from rtwi_train.core.errors import InputError
 from rtwi_train.training.config import RTWIConfig, option
 
 CONFIDENCES = GENERATOR, RELIABILITY = "generator", "reliability"

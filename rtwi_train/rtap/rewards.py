@@ -6,11 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from rtwi_train.answers import is_correct
-from rtwi_train.cycles import cycles_of
-from rtwi_train.reliability import Stage
-from rtwi_train.rewards import Term
-from rtwi_train.trace import Trace
+from rtwi_train.core.trace import Trace
+from rtwi_train.grading import is_correct
+from rtwi_train.rollout.cycles import cycles_of
+from rtwi_train.rtwi.reliability import Stage
+from rtwi_train.rtwi.rewards import Term
 
 
 def rtap_terms(threshold: float, max_tokens: int) -> dict[str, Term]:

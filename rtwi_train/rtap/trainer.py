@@ -11,10 +11,10 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from rtwi_train import ranks
-from rtwi_train.cycles import count_cycles
-from rtwi_train.question import Question
-from rtwi_train.rollout.sampling import Sampling
+from rtwi_train.backends import ranks
+from rtwi_train.backends.sampling import Sampling
+from rtwi_train.core.question import Question
+from rtwi_train.rollout.cycles import count_cycles
 from rtwi_train.rtap.confidence import FOLDER, ConfidenceGenerator, Example, examples_of
 from rtwi_train.rtap.config import GENERATOR, RTAPConfig
 from rtwi_train.rtap.rewards import reliability_confidences, rtap_terms

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from rtwi_train import ranks
-from rtwi_train.errors import InputError
-from rtwi_train.files import checkpoints_with, publish
+from rtwi_train.backends import ranks
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.files import checkpoints_with, publish
 
 DRAFTS = ".saving"
 STATE = "trainer_state.json"

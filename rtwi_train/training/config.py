@@ -11,12 +11,12 @@ import torch
 from transformers import TrainingArguments
 from trl import GRPOConfig
 
-from rtwi_train.addresses import check_address
-from rtwi_train.errors import InputError
+from rtwi_train.backends.vllm.server import KEY_VARIABLE
+from rtwi_train.core.addresses import check_address
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.settings import DTYPES, Settings, overridden
 from rtwi_train.models.loading import has_fast_bfloat16
-from rtwi_train.rewards import DEFAULT_WEIGHTS, SHAPINGS, Scores
-from rtwi_train.rollout.vllm_server import KEY_VARIABLE
-from rtwi_train.settings import DTYPES, Settings, overridden
+from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS, SHAPINGS, Scores
 
 # What each of trl's losses averages over within one call. The last three divide by the whole batch's tokens.
 LOSS_UNITS = {

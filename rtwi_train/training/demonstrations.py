@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rtwi_train.answers import is_correct, normalise
-from rtwi_train.cycles import AGAIN
+from rtwi_train.backends.sampling import Sample
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.question import Question, lettered
+from rtwi_train.core.trace import read_traces
 from rtwi_train.data import DataSource
-from rtwi_train.errors import InputError
-from rtwi_train.models.family import Family
-from rtwi_train.question import Question, lettered
+from rtwi_train.grading import is_correct, normalise
+from rtwi_train.models.families.base import Family
+from rtwi_train.rollout.cycles import AGAIN
 from rtwi_train.rollout.episode import Environment, Episode
-from rtwi_train.rollout.sampling import Sample
 from rtwi_train.rollout.tools import MAX_CALLS_A_TURN
 from rtwi_train.rollout.zoom import View, box_for_call
-from rtwi_train.trace import read_traces
 from rtwi_train.training.preparing import training_questions
 
 OOPS = "Oops.\n"

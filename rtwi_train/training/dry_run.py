@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from rtwi_train.errors import InputError
-from rtwi_train.evaluation.table import printable
-from rtwi_train.question import Question
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.question import Question
+from rtwi_train.metrics.table import printable
 from rtwi_train.rollout.episode import Environment, Episode
 from rtwi_train.training.config import ColdStartConfig, RTWIConfig, RunOptions
 from rtwi_train.training.demonstrations import Demonstrations, Script, load_scripts

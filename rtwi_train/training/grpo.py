@@ -16,20 +16,20 @@ from transformers import Trainer, set_seed
 from trl import GRPOTrainer
 from trl.trainer.utils import use_adapter
 
-from rtwi_train import ranks
+from rtwi_train.backends import ranks
+from rtwi_train.backends.sampling import Sampling, derived_seed
+from rtwi_train.backends.shared_prefix import attention
+from rtwi_train.backends.shared_prefix.packing import score
+from rtwi_train.backends.shared_prefix.shortcuts import Shortcuts
+from rtwi_train.core.plugins import Function
+from rtwi_train.core.question import Question
 from rtwi_train.data import DataSource
-from rtwi_train.evaluation.sampler import paper_sampling
-from rtwi_train.models import attention
-from rtwi_train.models.shortcuts import Shortcuts
-from rtwi_train.plugins import Function
-from rtwi_train.question import Question
-from rtwi_train.rewards import Term
 from rtwi_train.rollout.episode import Environment, Episode
 from rtwi_train.rollout.loop import roll_out
-from rtwi_train.rollout.sampling import Sampling, derived_seed
+from rtwi_train.rollout.sampler import paper_sampling
+from rtwi_train.rtwi.rewards import Term
 from rtwi_train.training import monitor
 from rtwi_train.training.config import RTWIConfig
-from rtwi_train.training.packing import score
 from rtwi_train.training.passes import Pack, loss_tokens, plan_packs
 from rtwi_train.training.preparing import chosen_model, prepare_environment, prepare_policy
 from rtwi_train.training.rollouts import LocalRollouts, ServerRollouts, connect

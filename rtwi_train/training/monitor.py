@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from rtwi_train import ranks
-from rtwi_train.reliability import Stages
-from rtwi_train.rewards import Scores
-from rtwi_train.statistics import auroc, known_mean
-from rtwi_train.trace import Trace
+from rtwi_train.backends import ranks
+from rtwi_train.core.trace import Trace
+from rtwi_train.metrics.statistics import auroc, known_mean
+from rtwi_train.rtwi.reliability import Stages
+from rtwi_train.rtwi.rewards import Scores
 from rtwi_train.training.task import Groups
 
 Row = dict[str, float]

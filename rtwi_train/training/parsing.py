@@ -9,8 +9,8 @@ from typing import Any, TypeVar, get_type_hints
 from trl import TrlParser
 
 from rtwi_train.cli.options import positive
-from rtwi_train.config_files import take_config
-from rtwi_train.errors import InputError
+from rtwi_train.core.config_files import take_config
+from rtwi_train.core.errors import InputError
 from rtwi_train.training.checkpoints import checkpoint_to_resume
 from rtwi_train.training.config import RunOptions
 from rtwi_train.training.dry_run import describe_run

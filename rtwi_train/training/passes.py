@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from rtwi_train import ranks
-from rtwi_train.question import Question
+from rtwi_train.backends import ranks
+from rtwi_train.backends.sampling import Sample
+from rtwi_train.backends.shared_prefix.packing import split_by_tokens
+from rtwi_train.core.question import Question
 from rtwi_train.rollout.episode import Environment, Episode
-from rtwi_train.rollout.sampling import Sample
 from rtwi_train.training.config import LOSS_UNITS
-from rtwi_train.training.packing import split_by_tokens
 
 
 class Pack(NamedTuple):

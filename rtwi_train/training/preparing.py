@@ -8,16 +8,16 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers import set_seed
 
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.plugins import Function
+from rtwi_train.core.question import Question
+from rtwi_train.core.settings import Settings, load_settings, overridden
 from rtwi_train.data import DataSource, load_questions
-from rtwi_train.errors import InputError
-from rtwi_train.models.family import Family
+from rtwi_train.models.families.base import Family
 from rtwi_train.models.loading import base_model_of, four_bit, load_adapter, load_family, load_model
 from rtwi_train.models.policy import Policy, vision_parameters, without_peft
-from rtwi_train.plugins import Function
-from rtwi_train.question import Question
 from rtwi_train.rollout.episode import Environment
 from rtwi_train.rollout.tools import Toolbox
-from rtwi_train.settings import Settings, load_settings, overridden
 
 
 def training_questions(args: Any, given: DataSource | None) -> list[Question]:

@@ -11,15 +11,15 @@ from peft import PeftModel
 from trl.distributed import DistributedBackend
 from trl.models import unwrap_model_for_generation
 
-from rtwi_train import ranks
-from rtwi_train.errors import InputError
-from rtwi_train.models.family import Family
+from rtwi_train.backends import ranks
+from rtwi_train.backends.base import Engine
+from rtwi_train.backends.sampling import Sampling
+from rtwi_train.backends.shared_prefix.engine import LocalEngine
+from rtwi_train.backends.vllm.engine import VLLMEngine
+from rtwi_train.backends.vllm.server import VLLMServer, server_for_rank
+from rtwi_train.core.errors import InputError
+from rtwi_train.models.families.base import Family
 from rtwi_train.models.policy import is_sharded
-from rtwi_train.rollout.engine import Engine
-from rtwi_train.rollout.local import LocalEngine
-from rtwi_train.rollout.sampling import Sampling
-from rtwi_train.rollout.vllm_engine import VLLMEngine
-from rtwi_train.rollout.vllm_server import VLLMServer, server_for_rank
 from rtwi_train.training.checkpoints import saving
 
 SERVED = ".served"  # in the run's folder: the adapter that the server reads

@@ -12,12 +12,12 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
-from rtwi_train import ranks
-from rtwi_train.errors import InputError, Terminated
-from rtwi_train.files import occupying
-from rtwi_train.models.shortcuts import Shortcuts
+from rtwi_train.backends import ranks
+from rtwi_train.backends.shared_prefix.shortcuts import Shortcuts
+from rtwi_train.core.errors import InputError, Terminated
+from rtwi_train.core.files import occupying
+from rtwi_train.core.settings import load_settings, save_settings
 from rtwi_train.rollout.episode import Environment
-from rtwi_train.settings import load_settings, save_settings
 from rtwi_train.training.checkpoints import DRAFTS, STATE, checkpoint_to_resume, keep_latest, saving
 from rtwi_train.training.termination import Termination
 

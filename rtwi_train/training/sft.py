@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from trl.trainer.utils import add_fused_lm_head
 
-from rtwi_train import ranks
+from rtwi_train.backends import ranks
+from rtwi_train.backends.shared_prefix.packing import score
+from rtwi_train.core.plugins import Function
 from rtwi_train.data import DataSource
-from rtwi_train.plugins import Function
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.training.config import ColdStartConfig
 from rtwi_train.training.demonstrations import Demonstrations, load_scripts
-from rtwi_train.training.packing import score
 from rtwi_train.training.preparing import chosen_model, prepare_environment, prepare_policy
 from rtwi_train.training.run import Run
 

@@ -5,13 +5,13 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from rtwi_train.answers.judge import judge_for
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.plugins import named_functions
+from rtwi_train.core.question import Question
 from rtwi_train.data import DataSource, Origin, load_questions
-from rtwi_train.errors import InputError
-from rtwi_train.plugins import named_functions
-from rtwi_train.question import Question
-from rtwi_train.rewards import Reward, Term
+from rtwi_train.grading.judge import judge_for
 from rtwi_train.rollout.episode import Episode
+from rtwi_train.rtwi.rewards import Reward, Term
 from rtwi_train.training.preparing import training_questions
 
 Groups = list[list[Episode]]  # one for each question; empty for one that could not be asked

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rtwi_train.errors import Terminated
+from rtwi_train.core.errors import Terminated
 
 
 class Termination:

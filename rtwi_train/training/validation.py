@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rtwi_train.evaluation.measures import Group
-from rtwi_train.evaluation.tally import Tally
-from rtwi_train.files import replacing
-from rtwi_train.trace import Trace, write_traces
-from rtwi_train.voting import VoteOptions
+from rtwi_train.core.files import replacing
+from rtwi_train.core.trace import Trace, write_traces
+from rtwi_train.metrics.measures import Group
+from rtwi_train.metrics.tally import Tally
+from rtwi_train.rtwi.voting import VoteOptions
 
 FIGURES = ("pass@1", "majority", "rtwi", "tool_rate", "tokens_per_trace", "cycles", "oops")
 

@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping
 
-from rtwi_train.errors import InputError
+from rtwi_train.core.errors import InputError
 
 PATIENCE = 5  # batches in a row
 MAX_SERVER_GAP = 0.5  # nats a token. Rounding gives hundredths

@@ -11,9 +11,9 @@ from torch import Tensor
 from bench.meter import Meter, grpo_options, lora_model, now, peak_megabytes, shared_options
 from bench.workload import Workload
 from rtwi_train import ColdStartConfig, ColdStartTrainer, RTWIConfig, RTWITrainer
+from rtwi_train.backends.shared_prefix.engine import LocalEngine, Row
 from rtwi_train.cli import main
-from rtwi_train.rollout.local import LocalEngine, Row
-from rtwi_train.trace import read_traces
+from rtwi_train.core.trace import read_traces
 
 
 def grpo(work: Workload) -> dict[str, Any]:

@@ -18,12 +18,12 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from bench.meter import Meter, grpo_options, lora_model, now, peak_megabytes, shared_options
 from bench.workload import QUESTION, Workload, dtype_name
 from rtwi_train import grade
-from rtwi_train.models.family import message, text_part
+from rtwi_train.backends.sampling import Sample
+from rtwi_train.models.families.base import message, text_part
+from rtwi_train.models.families.smolvlm import SmolVLM
 from rtwi_train.models.loading import load_model
-from rtwi_train.models.smolvlm import SmolVLM
 from rtwi_train.rollout import zoom
 from rtwi_train.rollout.episode import Episode
-from rtwi_train.rollout.sampling import Sample
 from rtwi_train.training.demonstrations import Demonstrations, Script
 
 # SmolVLM has no tool syntax, so trl is taught the one that rtwi-train uses.

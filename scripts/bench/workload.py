@@ -13,15 +13,15 @@ import torch
 from PIL import Image, ImageOps
 from transformers import AutoModelForImageTextToText, Qwen3VLConfig
 
-from rtwi_train.models.family import Family
+from rtwi_train.backends.sampling import Sample
+from rtwi_train.core.question import Question
+from rtwi_train.core.settings import SYSTEM_PROMPT, Settings
+from rtwi_train.demo.tiny import tiny_qwen3_vl
+from rtwi_train.models.families.base import Family
+from rtwi_train.models.families.qwen3_vl import Qwen3VL
 from rtwi_train.models.loading import has_fast_bfloat16, load_family
-from rtwi_train.models.qwen3_vl import Qwen3VL
-from rtwi_train.models.tiny import tiny_qwen3_vl
-from rtwi_train.question import Question
 from rtwi_train.rollout.episode import Environment, Episode
-from rtwi_train.rollout.sampling import Sample
 from rtwi_train.rollout.tools import Toolbox
-from rtwi_train.settings import SYSTEM_PROMPT, Settings
 
 _TEXT = (
     "hidden_size",

@@ -1,0 +1,1 @@
+"""What runs a model: it samples turns, and scores them for the update."""

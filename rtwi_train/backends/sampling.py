@@ -1,0 +1,89 @@
+"""Drawing tokens, and measuring the raw distribution that they came from."""
+
+import hashlib
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from rtwi_train.core.errors import InputError
+from rtwi_train.rtwi.reliability import ENTROPY_TOKENS
+
+MEASURES = ("entropy", "logprob", "top20_logprob", "vocab_logprob")  # per-token fields of a trace
+TOP_TOKENS = 20
+DECIMALS = 7  # float32 holds no more, and trace files are half the size
+
+Watch = Callable[[Sequence[float]], int | None]  # given a turn's next entropies, a true result aborts it
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not (self.temperature > 0 and self.top_k >= 0 and 0 < self.top_p <= 1):
+            raise InputError("sampling needs temperature > 0, top_k >= 0 and 0 < top_p <= 1; top_k 1 is greedy")
+
+
+@dataclass
+class Sample:
+    """One turn's tokens, with a row of `MEASURES` for each, or of the first three. A scripted turn has none."""
+
+    ids: list[int] = field(default_factory=list)
+    measures: list[list[float]] = field(default_factory=list)
+    aborted: bool = False
+    tempered: list[float] = field(default_factory=list)  # log-probabilities at the sampling temperature
+
+    def add(self, token: int, measures: list[float], tempered: float, watch: Watch | None) -> None:
+        self.ids.append(token)
+        self.measures.append(measures)
+        self.tempered.append(tempered)
+        self.aborted = bool(watch and watch(measures[:1]))
+
+    def is_over(self, stop_ids: Container[int], max_tokens: int) -> bool:
+        return self.aborted or self.ids[-1] in stop_ids or len(self.ids) >= max_tokens
+
+
+def derived_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4])
+
+
+def draw(logits: Tensor, sampling: Sampling, banned: Tensor) -> Tensor:
+    """A token for each row of logits."""
+    scores = (logits.float() / sampling.temperature).index_fill_(-1, banned, -torch.inf)
+    if not sampling.top_k and sampling.top_p == 1:
+        return _pick(scores.softmax(-1))[:, 0]
+    scores, candidates = scores.topk(min(sampling.top_k or scores.size(-1), scores.size(-1)))
+    weights = scores.softmax(-1)
+    weights.masked_fill_(weights.cumsum(-1) - weights >= sampling.top_p, 0)
+    return candidates.gather(-1, _pick(weights))[:, 0]
+
+
+def measure(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    """For each row, its `MEASURES`, which precede the ban, temperature and truncation; then the tempered logprob."""
+    logprobs = logits.float().log_softmax(-1)
+    tempered = logprobs if temperature == 1 else (logprobs / temperature).log_softmax(-1)
+    raw_own, tempered_own = (each.gather(-1, tokens[:, None])[:, 0] for each in (logprobs, tempered))
+    top = logprobs.topk(TOP_TOKENS).values
+    entropy = torch.special.entr(top[:, :ENTROPY_TOKENS].softmax(-1)).sum(-1)
+    return torch.stack([entropy, raw_own, top.mean(-1), logprobs.mean(-1), tempered_own], dim=-1)
+
+
+def measure_top(logprob: float, candidates: Iterable[float]) -> list[float]:
+    """One token's first three `MEASURES`, from the log-probabilities of the likeliest tokens."""
+    top = sorted(candidates, reverse=True)[:TOP_TOKENS]
+    gaps = [each - top[0] for each in top[:ENTROPY_TOKENS]]
+    total = sum(map(math.exp, gaps))
+    entropy = math.log(total) - sum(gap * math.exp(gap) for gap in gaps) / total
+    return [round(value, DECIMALS) for value in (entropy, logprob, sum(top) / len(top))]
+
+
+def _pick(weights: Tensor) -> Tensor:
+    """One random number a row, where `multinomial` draws one a token. In float64, so that zero weights stay out."""
+    bounds = weights.cumsum(-1, dtype=torch.float64)
+    point = torch.rand_like(bounds[:, -1:]) * bounds[:, -1:]
+    return torch.searchsorted(bounds, point, right=True).clamp_(max=weights.size(-1) - 1)

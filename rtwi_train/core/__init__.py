@@ -1,0 +1,1 @@
+"""Plain data, its files, and options. Nothing here loads torch."""

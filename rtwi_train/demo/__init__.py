@@ -1,0 +1,1 @@
+"""A tiny model that learns a built-in task on a CPU."""

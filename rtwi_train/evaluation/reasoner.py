@@ -1,0 +1,74 @@
+"""Answering one question at a time with the RTWI vote."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any
+
+from PIL.Image import Image
+
+from rtwi_train.backends.sampling import Sampling
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.question import ImageSource, Question, lettered
+from rtwi_train.core.settings import Settings, overridden
+from rtwi_train.core.trace import Trace
+from rtwi_train.data.images import question_image
+from rtwi_train.metrics.measures import Group
+from rtwi_train.rollout.sampler import PAPER_BUDGET, Sampler, SamplerOptions
+from rtwi_train.rtwi.voting import VoteOptions, vote
+
+
+@dataclass(frozen=True)
+class Answer:
+    answer: str | None  # an option's letter, or the model's text; None if no trace answered
+    option: str | None  # the text of that option
+    share: float  # of the vote's weight
+    boxes: list[list[int]]  # where the traces that voted for it looked, most visited first
+    crops: list[Image]  # those boxes, at full resolution
+    tokens: int
+    tokens_saved: int  # against the full budget, as estimated from the warm-up
+    tokens_discarded: int  # sampled ahead and not needed; not part of `tokens`
+    traces: list[Trace]
+
+
+class Reasoner:
+    """Keywords are the options of `rtwi ask`: `budget`, `mode`, `max_pixels`, `temperature`, `tools` and so on."""
+
+    def __init__(self, model: str | Path | None = None, adapter: str | Path | None = None, **options: Any) -> None:
+        known = {item.name for kind in (VoteOptions, SamplerOptions, Settings, Sampling) for item in fields(kind)}
+        if unknown := sorted(options.keys() - known):
+            raise InputError(f"unknown option {unknown[0]}; the options are {', '.join(sorted(known - {'overrides'}))}")
+        self._vote = overridden(VoteOptions("online", PAPER_BUDGET), options)
+        self._adapter = str(adapter) if adapter else None
+        sampler_options = overridden(SamplerOptions(overrides=options), options)
+        self._sampler = Sampler(str(model) if model else None, [str(adapter)] if adapter else [], sampler_options)
+        self._settings = self._sampler.settings(self._adapter)
+
+    def ask(self, image: "ImageSource | None", question: str, options: Sequence[str] = ()) -> Answer:
+        if not question.strip() or isinstance(options, str) or len(options) > len(ascii_uppercase):
+            raise InputError(f"give a question, and options as a list of at most {len(ascii_uppercase)} texts")
+        options = [str(option) for option in options]
+        source = None if image is None else question_image(Question("asked", image, question, ""))
+        asked = Question("asked", (lambda: source) if source else None, question, "", options)
+        [traces] = self._sampler.sample([asked], self._adapter, self._settings, self._vote)
+        for trace in traces:
+            trace.ground_truth = None
+        group = Group(traces)
+        result = vote("rtwi", group.ballots, self._vote)
+        candidate = result.winner.candidate if result.winner else None
+        option = lettered(options).get(candidate or "")
+        backers = [each.trace for each in result.kept or group.ballots if candidate and each.candidate == candidate]
+        visits = [box for trace in backers for turn in trace.turns for box in turn.boxes]
+        boxes = [list(box) for box in sorted(dict.fromkeys(map(tuple, visits)), key=lambda box: -visits.count([*box]))]
+        return Answer(
+            answer=candidate if option else result.answer,
+            option=option,
+            share=result.share,
+            boxes=boxes,
+            crops=[source.crop((left, top, right, bottom)) for left, top, right, bottom in boxes] if source else [],
+            tokens=result.tokens,
+            tokens_saved=max(group.full_tokens(self._vote) - result.tokens, 0),
+            tokens_discarded=sum(trace.discarded_tokens for trace in traces),
+            traces=traces,
+        )

@@ -1,0 +1,1 @@
+"""Figures about traces, and tables of them."""

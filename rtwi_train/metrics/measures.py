@@ -1,0 +1,82 @@
+"""One question's traces, reduced to named numbers."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import fmean
+
+import numpy as np
+
+from rtwi_train.core.trace import Trace
+from rtwi_train.metrics.cues import call_entropy_share, cue_measures
+from rtwi_train.metrics.statistics import known_mean, pass_at
+from rtwi_train.rollout.cycles import count_cycles, count_oops
+from rtwi_train.rtwi.voting import Ballot, Vote, VoteOptions, live_options
+from rtwi_train.rtwi.voting.rtwi import fit_k
+
+SCORES = ("mining", "reasoning", "leap")
+
+
+class Group:
+    def __init__(self, traces: Sequence[Trace]) -> None:
+        self.ballots = [Ballot(trace) for trace in traces]
+        self.first = traces[0]
+        self.live = live_options(self.ballots[0])
+        # After the warm-up of a live run, which traces exist depends on how they went.
+        self.unbiased = self.ballots[: self.live.warmup] if self.live else self.ballots
+
+    @cached_property
+    def k(self) -> int:
+        return fit_k([ballot.stages for ballot in self.unbiased])
+
+    def scores(self, ballot: Ballot) -> tuple[float, float, float]:
+        return ballot.stages.scores(self.k)
+
+    @cached_property
+    def score_table(self) -> np.ndarray:
+        """A row for each trace that finished and was graded: its three scores, then whether it is right."""
+        usable = (ballot for ballot in self.unbiased if ballot.trace.finished and ballot.correct is not None)
+        return np.array([[*self.scores(each), each.correct] for each in usable], dtype=np.float32).reshape(-1, 4)
+
+    @cached_property
+    def trace_measures(self) -> dict[str, float]:
+        traces = [ballot.trace for ballot in self.unbiased]
+        graded = [ballot.correct for ballot in self.unbiased if ballot.correct is not None]
+        sizes = [2**power for power in range(len(traces).bit_length())]
+        stops = Counter(ballot.trace.stop_reason for ballot in self.ballots if ballot.trace.stop_reason)
+        return {
+            **{f"pass@{k}": pass_at(k, sum(graded), len(graded)) for k in sizes},
+            "traces": len(self.ballots),
+            "ungraded": sum(ballot.trace.verdict == "failed" for ballot in self.ballots),
+            "discarded_tokens": sum(ballot.trace.discarded_tokens for ballot in self.ballots),
+            "tokens_per_trace": fmean(len(trace.entropy) for trace in traces),
+            "cycles": fmean(map(count_cycles, traces)),
+            "oops": fmean(count_oops(trace) if trace.turns else math.nan for trace in traces),
+            # The RTWI authors' files have no boxes, so there a second turn is the sign of a call.
+            "tool_rate": fmean(trace.zoomed if trace.turns else len(trace.turn_boundaries) > 1 for trace in traces),
+            "call_entropy_share": known_mean(np.array([call_entropy_share(trace, self.k) for trace in traces])),
+            **{f"stop/{reason}": count for reason, count in stops.items()},
+        }
+
+    def is_right(self, vote: Vote) -> bool | None:
+        if vote.winner:
+            return vote.winner.correct
+        return None if self.first.ground_truth is None else False
+
+    def full_tokens(self, options: VoteOptions) -> int:
+        """What the whole budget costs. A live run never pays that, so it is estimated from the warm-up."""
+        if self.live and self.live.budget:
+            return round(self.live.budget * fmean(ballot.tokens for ballot in self.unbiased))
+        return sum(ballot.tokens for ballot in self.ballots[: options.budget])
+
+    def vote_measures(self, method: str, vote: Vote, options: VoteOptions) -> dict[str, float]:
+        right = self.is_right(vote)
+        miou, consistency = cue_measures([ballot.trace for ballot in vote.kept])
+        return {
+            method: math.nan if right is None else right,
+            f"{method}/tokens": vote.tokens,
+            f"{method}/miou": miou,
+            f"{method}/cue_consistency": consistency,
+            "tokens_full": self.full_tokens(options),
+        }

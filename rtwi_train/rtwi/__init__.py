@@ -1,0 +1,1 @@
+"""RTWI's mathematics: reliability, the rewards made from it, and the votes."""

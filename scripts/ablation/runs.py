@@ -1,0 +1,127 @@
+"""Training and evaluating arms, going on from whatever an earlier command finished."""
+
+import gc
+import json
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from ablation.arms import COLD_START, SHAPED
+from ablation.experiment import Experiment, questions_for
+from ablation.results import RESULT, TRAINING, Result, measure
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.files import checkpoints_with, occupying, read_json, replacing
+from rtwi_train.core.settings import Settings
+from rtwi_train.data import Origin
+from rtwi_train.demo.progress import train_and_save
+from rtwi_train.demo.toy import Toy
+from rtwi_train.evaluation.folder import TRACES
+from rtwi_train.evaluation.run import Candidate, evaluate
+from rtwi_train.grading.judge import judge_for
+from rtwi_train.rollout.sampler import SamplerOptions
+from rtwi_train.rtwi.voting import VoteOptions
+from rtwi_train.training.grpo import RTWITrainer
+
+FORMAT_VERSION = 1
+MANIFEST = "ablation.json"
+
+
+def run_arms(experiment: Experiment, arms: Sequence[str], seeds: Sequence[int]) -> Iterator[Result]:
+    """Seed by seed, so that an ablation that is cut short still has pairs."""
+    for arm in arms:
+        experiment.checked_config(arm)
+    settings = experiment.describe()
+    config = experiment.checked_config(SHAPED)
+    judge_for(questions_for(config, experiment.test_source(0)), config.judge_url, config.judge_model, "--judge_")
+    _claim(experiment.out, settings)
+    for seed in dict.fromkeys(seeds):
+        with occupying(experiment.seed_folder(seed), "ablation"):
+            for arm in dict.fromkeys(arms):
+                folder = experiment.seed_folder(seed) / arm
+                if not (folder / RESULT).exists():
+                    with redirect_stdout(sys.stderr):  # stdout is for results
+                        print(f"Seed {seed}, {arm}")
+                        _write(folder / RESULT, _run(experiment, arm, seed, folder))
+                    gc.collect()  # a trainer's cycles would hold its model through the next run
+                yield read_json(folder / RESULT)
+
+
+def _claim(out: Path, settings: dict[str, Any]) -> None:
+    settings = json.loads(json.dumps({"version": FORMAT_VERSION, **settings}, default=str))
+    if (out / MANIFEST).exists() and any(out.glob("*/[!.]*")):
+        earlier = read_json(out / MANIFEST)
+        changed = [name for name in settings if earlier.get(name, settings[name]) != settings[name]]
+        if changed:
+            listed = "; ".join(
+                f"{name} was {earlier[name]!r:.60} and is now {settings[name]!r:.60}" for name in changed
+            )
+            raise InputError(f"{out} holds an ablation with other settings, so choose another --out: {listed}")
+    elif not (out / MANIFEST).exists() and out.exists() and any(out.glob("[!.]*")):
+        raise InputError(f"{out} is not empty and holds no ablation; choose another --out")
+    else:
+        _write(out / MANIFEST, settings)
+
+
+def _run(experiment: Experiment, arm: str, seed: int, folder: Path) -> Result:
+    if isinstance(experiment.source, Toy):
+        _cold_start_once(experiment.source, experiment.toy_model(seed), seed)
+    started = time.process_time()
+    if arm != COLD_START and not (folder / TRAINING).exists():
+        _write(folder / TRAINING, _train(experiment, arm, seed, folder / "train"))
+        gc.collect()
+    figures = _evaluate(experiment, arm, seed, folder)
+    return {"arm": arm, "seed": seed, **figures, "cpu_seconds": round(time.process_time() - started, 1)}
+
+
+def _cold_start_once(toy: Toy, model: Path, seed: int) -> None:
+    with FileLock(model.with_name(".model.lock")):  # another seed's process may be making the same one
+        if not model.exists():
+            draft = model.with_name(".model")
+            shutil.rmtree(draft, ignore_errors=True)
+            toy.cold_start(draft, seed)
+            draft.rename(model)
+
+
+def _train(experiment: Experiment, arm: str, seed: int, out: Path) -> list[dict[str, float]]:
+    resume = bool(checkpoints_with(out, "trainer_state.json"))
+    if not resume:
+        shutil.rmtree(out, ignore_errors=True)  # of a run that was cut short before its first checkpoint
+    trainer = RTWITrainer(args=experiment.config(arm, seed, out, resume))
+    train_and_save(trainer)
+    if (state := trainer.state).global_step < state.max_steps:
+        raise InputError(f"{out} stopped at step {state.global_step} of {state.max_steps}; run again to go on")
+    return state.log_history
+
+
+def _evaluate(experiment: Experiment, arm: str, seed: int, folder: Path) -> Result:
+    config, trained = experiment.config(arm, seed, folder / "unused"), str(folder / "train")
+    model, adapter = config.model_name_or_path, config.adapter
+    if arm != COLD_START:
+        model, adapter = (model, trained) if config.use_peft else (trained, None)
+    source, out = experiment.test_source(seed), folder / "eval"
+    questions = questions_for(config, source)
+    options = SamplerOptions(
+        batch_size=config.rollout_batch_size,
+        dtype=None if config.use_vllm else config.dtype or ("bfloat16" if config.bf16 else "float32"),
+        vllm_url=config.vllm_server_base_url if config.use_vllm else None,
+        tools=config.tools or (),
+        overrides={name: getattr(config, name) for name in vars(Settings())},
+    )
+    judge = judge_for(questions, config.judge_url, config.judge_model, "--judge_")
+    vote, origin = VoteOptions(budget=experiment.budget), Origin.of(source, config.columns or ())
+    summaries = evaluate(model, [Candidate(arm, adapter)], questions, out, vote, options, seed, judge, origin)
+    if ungraded := summaries[arm]["ungraded"]:
+        raise InputError(f"the judge failed on {ungraded} traces of {out}; run again to ask it again")
+    return measure(summaries[arm], out / TRACES)
+
+
+def _write(path: Path, content: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        json.dump(content, file, indent=2)

@@ -1,0 +1,288 @@
+"""Sampling on a server. Tests marked `vllm` run against a real one too, if VLLM_PYTHON names its environment."""
+
+import json
+import os
+import re
+import subprocess
+import threading
+import time
+from contextlib import closing
+from urllib.request import urlopen
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForImageTextToText, TrainerCallback
+
+import tiny
+from launching import ROOT, free_port
+from rtwi_train import InputError, RTWIConfig, RTWITrainer
+from rtwi_train.backends.sampling import Sampling
+from rtwi_train.backends.vllm.server import VLLMServer
+from rtwi_train.cli import main
+from rtwi_train.core.trace import read_traces
+from rtwi_train.data import load_questions
+from rtwi_train.models.loading import load_family
+from rtwi_train.rollout.loop import Plan, roll_out
+from vllm_stand_in import StandIn
+
+pytestmark = pytest.mark.slow
+TOLERANCE = 1e-4
+
+
+@pytest.fixture(scope="module")
+def real_server(learner):
+    if not os.environ.get("VLLM_PYTHON"):
+        pytest.skip("VLLM_PYTHON is not set")
+    port, model = free_port(), str(learner / "model")
+    options = ["--port", str(port), "--dtype", "float32", "--enforce-eager", "--max-model-len", "2048"]
+    with subprocess.Popen([ROOT / "scripts/serve.sh", model, *options]) as process:
+        try:
+            yield VLLMServer(f"http://127.0.0.1:{port}", model, load_family(model), timeout=600)
+        finally:
+            process.terminate()
+
+
+@pytest.fixture
+def stand_in(learner, monkeypatch):
+    monkeypatch.setattr("rtwi_train.backends.vllm.server.RETRY_SECONDS", 0.02)
+    with StandIn(str(learner / "model")) as server:
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(params=["stand_in", pytest.param("real_server", marks=pytest.mark.vllm)])
+def server(request):
+    return request.getfixturevalue(request.param)
+
+
+def trainer_on(server, learner, out, peft_config=None, **options):
+    own = {"use_vllm": True, "vllm_server_base_url": server.url, "data": str(learner / "questions.jsonl")}
+    args = RTWIConfig(output_dir=str(out), **{**tiny.STEP, **own, **options})
+    return RTWITrainer(str(learner / "model"), args, peft_config=peft_config, reward_terms=[tiny.variety])
+
+
+def logged(trainer, name):
+    return [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
+def test_logprobs_and_entropies_are_the_models_over_turns_with_crops(server, learner, tmp_path):
+    trainer = trainer_on(server, learner, tmp_path, lora_alpha=8, crop_min_pixels=256**2, crop_max_pixels=384**2)
+    tiny.wake_lora(trainer.model, 0.02)
+    with closing(trainer.rollouts), trainer.rollouts.current():
+        episodes = [episode for group in trainer.sample_groups(trainer.task.questions) for episode in group]
+    assert sum(episode.trace.zoomed and len(episode.trace.turns) > 1 for episode in episodes) >= 4
+    assert len({tuple(episode.trace.token_ids) for episode in episodes}) > 4
+    adapters_effect = 0
+    for episode in episodes:
+        logps = tiny.plain_logits(trainer.model, trainer.processing_class, episode).detach().log_softmax(-1)
+        ranked = logps.sort(descending=True).values
+        expected = {
+            "logprob": logps[range(len(logps)), episode.trace.token_ids],
+            "entropy": torch.distributions.Categorical(logits=ranked[:, :10]).entropy(),
+            "top20_logprob": ranked[:, :20].mean(-1),
+        }
+        for name, values in expected.items():
+            torch.testing.assert_close(torch.tensor(getattr(episode.trace, name)), values, rtol=0, atol=TOLERANCE)
+        with trainer.model.disable_adapter():
+            base = tiny.plain_logps(trainer.model, trainer.processing_class, episode)
+        adapters_effect = max(adapters_effect, (base - expected["logprob"]).abs().max())
+    assert adapters_effect > 10 * TOLERANCE
+
+
+def test_the_server_follows_every_update_and_a_resume(server, learner, tmp_path):
+    options = {"optim": "adamw_torch", "learning_rate": 0.003, "save_strategy": "steps", "save_steps": 2}
+    options |= {"eval_data": str(learner / "questions.jsonl"), "eval_limit": 1, "eval_budget": 2}
+    first = trainer_on(server, learner, tmp_path, max_steps=2, **options)
+    first.train()
+    resumed = trainer_on(server, learner, tmp_path, max_steps=4, **options)
+    resumed.train("latest")
+    assert len(gaps := logged(resumed, "sampler_gap/max")) == 4 and max(gaps) < TOLERANCE
+    assert len(logged(resumed, "eval_rtwi")) == 2
+    with urlopen(server.url + "/v1/models") as response:
+        assert not [card for card in json.load(response)["data"] if "-step-" in card["id"]]
+    assert not (tmp_path / ".served").exists()
+
+
+def test_evaluation_on_a_server_uses_each_adapter(server, learner, tmp_path):
+    name = str(learner / "model")
+    model = get_peft_model(AutoModelForImageTextToText.from_pretrained(name), LoraConfig(target_modules=["v_proj"]))
+    tiny.wake_lora(model, 0.2)
+    model.save_pretrained(tmp_path / "adapter")
+    command = [
+        "eval",
+        "--data",
+        str(learner / "questions.jsonl"),
+        "--limit",
+        "1",
+        "--budget",
+        "6",
+        "--vllm-url",
+        server.url,
+    ]
+    main([*command, "--adapter", str(tmp_path / "adapter"), "--out", str(tmp_path / "a")])
+    main([*command, "--model", name, "--mode", "online", "--warmup", "2", "--out", str(tmp_path / "b")])
+    summary = json.loads((tmp_path / "a/summary.json").read_text())
+    assert list(summary["base"]["unavailable"]) == ["self-certainty"]
+    _, environment = tiny.load(name, max_pixels=64 * 64)
+    [[episode]] = tiny.begin(environment, load_questions(learner / "questions.jsonl")[:1], 1)
+    episode.suffix.ids, episode.sampled = [0], [0]
+    plain = AutoModelForImageTextToText.from_pretrained(name)
+    tops = []
+    for label in summary:
+        plain = plain if label == "base" else PeftModel.from_pretrained(plain, label)
+        tops.append(
+            tiny.plain_logits(plain, environment.family.processor, episode)[0].log_softmax(-1).topk(20)[0].mean()
+        )
+        trace = next(trace for trace in read_traces(tmp_path / "a/traces.jsonl") if trace.model == label)
+        assert trace.top20_logprob[0] == pytest.approx(tops[-1].item(), abs=TOLERANCE)
+    assert abs(tops[0] - tops[1]) > 10 * TOLERANCE
+
+
+class AbortsAtOnce(Plan):
+    def watch(self):
+        return lambda entropies: True
+
+
+@pytest.mark.vllm
+def test_aborts_stop_the_real_servers_work_and_prompts_hit_its_cache(real_server, learner, tmp_path):
+    def counter(name):
+        with urlopen(real_server.url + "/metrics") as response:
+            return sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", response.read().decode(), re.MULTILINE)))
+
+    trainer = trainer_on(
+        real_server,
+        learner,
+        tmp_path,
+        max_turn_tokens=1500,
+        max_completion_length=1500,
+        min_pixels=512**2,
+        max_pixels=512**2,
+    )
+    trainer.policy.family.stop_ids = set()  # left alone, each turn would run to its limit
+    before = counter("generation_tokens_total"), counter("prefix_cache_hits_total")
+    engine = trainer.rollouts.engine(Sampling())
+    [group] = roll_out(engine, trainer.environment, trainer.task.questions[:1], 4, lambda: AbortsAtOnce(4))
+    time.sleep(3)
+    assert [episode.trace.stop_reason for episode in group] == ["aborted"] * 4
+    assert counter("num_requests_running") == 0
+    assert 4 <= counter("generation_tokens_total") - before[0] < 200
+    assert counter("prefix_cache_hits_total") - before[1] >= 3 * 256
+
+
+def test_a_slow_turn_holds_up_no_other_trace_and_each_picture_is_sent_once(stand_in, learner, tmp_path):
+    trainer, others_went_on = trainer_on(stand_in, learner, tmp_path), threading.Event()
+
+    def hold_the_first(request, count):
+        if len(request["content_parts"]) > 1:
+            others_went_on.set()
+        if request is stand_in.requests[0] and count == 1 and not others_went_on.wait(20):
+            raise AssertionError
+
+    stand_in.on_token, started = hold_the_first, time.monotonic()
+    trainer.sample_groups(trainer.task.questions[:1])
+    assert time.monotonic() - started < 20
+    assert sum("url" in part for request in stand_in.requests for part in request["content_parts"]) == len(
+        stand_in.images
+    )
+
+
+def test_a_restarted_server_gets_the_adapter_again_and_cut_turns_go_on(stand_in, learner, tmp_path):
+    def restart_once(request, count):
+        if len(stand_in.requests) > 12 and count == 2 and not cuts:
+            cuts.append(request)
+            with stand_in.lock:
+                stand_in.restart()
+            raise ConnectionError
+
+    unbroken, cuts = tiny.update_of(trainer_on(stand_in, learner, tmp_path / "a", max_steps=2)), []
+    stand_in.requests, stand_in.on_token = [], restart_once
+    tiny.assert_close(tiny.update_of(trainer_on(stand_in, learner, tmp_path / "b", max_steps=2)), unbroken, 0)
+    assert cuts
+
+
+def test_a_server_that_stays_away_stops_the_run_with_its_progress_saved(stand_in, learner, tmp_path):
+    class Outage(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            stand_in.down = True
+
+    trainer = trainer_on(stand_in, learner, tmp_path, max_steps=2, vllm_server_timeout=0.2)
+    trainer.add_callback(Outage())
+    with pytest.raises(InputError, match=r"did not answer for 0\.2 s"):
+        trainer.train()
+    stand_in.down = False
+    resumed = trainer_on(stand_in, learner, tmp_path, max_steps=2)
+    assert resumed.train("latest").global_step == 2
+    assert max(logged(resumed, "sampler_gap/max")) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("section", "change", "cause"),
+    [
+        ("model_config", {"logprobs_mode": "processed_logprobs"}, "need raw_logprobs"),
+        ("model_config", {"model": "a/b", "served_model_name": "a/b"}, "serves a/b, not"),
+        ("model_config", {"max_logprobs": 20}, "20 log-probabilities a token"),
+        ("lora_config", {"max_lora_rank": 8}, "up to rank 8"),
+        ("lora_config", {"target_modules": ["o_proj"]}, "would ignore part of this adapter, such as .*q_proj"),
+        ("parallel_config", {"data_parallel_size": 2}, "only one would get the adapter"),
+    ],
+)
+def test_an_unfit_server_is_refused_at_the_start(stand_in, learner, tmp_path, section, change, cause):
+    stand_in.config[section] |= change
+    with pytest.raises(InputError, match=cause):
+        trainer_on(stand_in, learner, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [{"target_modules": ["qkv"]}, {"use_dora": True}, {"modules_to_save": ["norm"]}, {"alpha_pattern": {"q_proj": 1}}],
+    ids=str,
+)
+def test_adapters_that_the_server_would_apply_in_part_are_refused(stand_in, learner, tmp_path, extra):
+    with pytest.raises(InputError, match="would ignore"):
+        trainer_on(stand_in, learner, tmp_path, LoraConfig(**{"target_modules": ["q_proj"], **extra}))
+
+
+def test_other_pixels_or_weights_on_the_server_stop_the_first_step(stand_in, learner, tmp_path):
+    stand_in.resizes, stand_in.processor.image_processor.size.shortest_edge = True, 256**2
+    with pytest.raises(InputError, match="so it resizes images"):
+        trainer_on(stand_in, learner, tmp_path).train()
+    stand_in.resizes = False
+    trainer = trainer_on(stand_in, learner, tmp_path)
+    trainer.model.lm_head.weight.data.neg_()
+    with pytest.raises(InputError, match="not sampling from this model"):
+        trainer.train()
+
+
+def test_the_importance_ratio_weighs_each_token(stand_in, learner, tmp_path):
+    """With SGD, a sampler that was 1.25 times likelier to draw every token gives 0.8 of the update."""
+
+    def update(shift, **options):
+        trainer = trainer_on(stand_in, learner, tmp_path, **options)
+        groups = tiny.scripted_groups(trainer.environment, tiny.questions(2))
+        for episode in groups[0] + groups[1]:
+            episode.sampler_logprobs = (
+                tiny.plain_logps(trainer.model, trainer.processing_class, episode) + shift
+            ).tolist()
+        trainer.sample_groups = lambda _: groups
+        return tiny.update_of(trainer)
+
+    exact, shift = update(0.0), torch.tensor(1.25).log()
+    tiny.assert_close(update(shift), {name: 0.8 * value for name, value in exact.items()})
+    tiny.assert_close(update(shift, vllm_importance_sampling_correction=False), exact)
+    tiny.assert_close(update(-shift, vllm_importance_sampling_clip_max=1.1), {n: 1.1 * v for n, v in exact.items()})
+
+
+def test_no_key_reaches_a_message_or_a_saved_file(stand_in, learner, tmp_path, monkeypatch, capsys):
+    stand_in.key = "secret-for-vllm"
+    monkeypatch.setenv("VLLM_API_KEY", "secret-but-wrong")
+    with pytest.raises(InputError, match="set VLLM_API_KEY") as refusal:
+        trainer_on(stand_in, learner, tmp_path)
+    monkeypatch.setenv("VLLM_API_KEY", stand_in.key)
+    trainer = trainer_on(stand_in, learner, tmp_path, hub_token="secret-for-the-hub", save_strategy="steps")
+    trainer.train()
+    trainer.save_model()
+    saved = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert sum(path.name == "training_args.bin" for path in saved) == 2
+    assert not [path for path in saved if b"secret-" in path.read_bytes()]
+    assert "secret-" not in "".join([str(refusal.value), *capsys.readouterr()])

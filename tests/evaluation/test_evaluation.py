@@ -1,0 +1,253 @@
+"""`rtwi eval`, `rtwi ask` and live online voting, on a tiny trained model."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from PIL import Image
+
+import tiny
+from rtwi_train import InputError, Reasoner
+from rtwi_train.backends.shared_prefix import engine as local
+from rtwi_train.cli import main
+from rtwi_train.core.trace import read_groups, read_traces, write_traces
+from rtwi_train.data import load_questions
+from rtwi_train.data.images import question_image
+from rtwi_train.evaluation.live import LivePlan
+from rtwi_train.models.loading import load_family, load_model
+from rtwi_train.rollout.sampler import Sampler, SamplerOptions
+from rtwi_train.rtwi.voting import Ballot, VoteOptions, vote
+
+TRACES = Path("out/traces.jsonl")
+
+
+@pytest.fixture
+def command(learner, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return ["eval", "--model", str(learner / "model"), "--data", str(learner / "questions.jsonl"), "--out", "out"]
+
+
+def summary():
+    return json.loads(Path("out/summary.json").read_text())
+
+
+def refusal(arguments, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("wave", "batch_size"), [(1, 3), (3, 64), (8, 5)])
+def test_a_live_run_decides_as_a_replay_of_whole_traces_does(learner, monkeypatch, wave, batch_size):
+    """Whole traces are sampled first. The live run is then made to draw the same tokens, for as long as it goes on."""
+    sampler = Sampler(str(learner / "model"), [], SamplerOptions(batch_size, wave))
+    questions, settings = load_questions(learner / "questions.jsonl"), sampler.settings(None)
+    online = VoteOptions("online", budget=16, warmup=4, consensus=0.7)
+    torch.manual_seed(0)
+    whole = {
+        group[0].qid: group for group in sampler.sample(questions, None, settings, replace(online, mode="offline"))
+    }
+
+    queue = []
+
+    def recorded(self, logits, rows):
+        places = [(row.episode.trace, len(row.episode.sampled) + len(row.sample.ids)) for row in rows]
+        places = [(whole[trace.qid][trace.idx], at) for trace, at in places]
+        queue.append([[trace.entropy[at]] * 5 for trace, at in places])
+        return torch.tensor([trace.token_ids[at] for trace, at in places])
+
+    monkeypatch.setattr(local.LocalEngine, "draw", recorded)
+    monkeypatch.setattr(local, "measure", lambda *_: torch.tensor(queue[-1], dtype=torch.float64))
+    live = list(sampler.sample(questions, None, settings, online))
+
+    for group in live:
+        ours, replayed = (vote("rtwi", list(map(Ballot, traces)), online) for traces in (group, whole[group[0].qid]))
+        assert (ours.answer, ours.tokens, ours.dropped) == (replayed.answer, replayed.tokens, replayed.dropped)
+        assert ours.tokens == sum(len(trace.entropy) for trace in group)  # nothing was sampled after an abort
+    traces = [trace for group in live for trace in group]
+    assert any(
+        trace.stop_reason == "aborted" and trace.token_ids[-1] not in load_family(sampler.model_name).stop_ids
+        for trace in traces
+    )
+    assert len(live) == 4 and len(traces) < 4 * 16
+    assert sum(map(len, queue)) == sum(len(trace.entropy) + trace.discarded_tokens for trace in traces)
+
+
+def test_traces_after_the_consensus_are_discarded_and_counted(folders):
+    _, environment = tiny.load(folders["qwen"])
+    [wave] = tiny.begin(environment, tiny.questions(1), 6)
+    for episode, answer in zip(wave, "ABAAAB", strict=True):
+        tiny.say(episode, environment.family, f"\\boxed{{{answer}}}")
+    plan = LivePlan(VoteOptions("online", 32, warmup=2, consensus=0.75), 32)
+    assert (plan.wanted(), plan.watch()) == (2, None)
+    plan.commit(wave[:2])
+    plan.commit(wave[2:])
+    assert (plan.wanted(), plan.episodes) == (0, wave[:4])
+    assert wave[3].trace.discarded_tokens == len(wave[4].sampled) + len(wave[5].sampled)
+
+
+def test_a_live_runs_file_replays_to_its_own_summary(command, capsys):
+    main([*command, "--mode", "online", "--warmup", "4", "--budget", "12", "--consensus", "0.7"])
+    capsys.readouterr()
+    main(["vote", str(TRACES), "--json"])
+    assert json.loads(capsys.readouterr().out) == summary()
+    assert summary()["base"]["token_saving_is_estimated"] and "majority" not in summary()["base"]
+    assert "live online run" in refusal(["vote", str(TRACES), "--mode", "offline"], capsys)
+
+
+@pytest.mark.slow
+def test_a_run_cut_at_any_byte_continues_with_nothing_lost_or_doubled(command):
+    command += ["--budget", "3", "--batch-size", "3"]
+    main(command)
+    whole = TRACES.read_bytes()
+    ends = [at + 1 for at, byte in enumerate(whole) if byte == ord("\n")]
+    for cut, kept in ((5, 0), (ends[2] - 1, 0), (ends[2], ends[2]), (ends[7] + 9, ends[5]), (ends[-1], ends[-1])):
+        TRACES.write_bytes(whole[:cut])
+        main(command)
+        assert TRACES.read_bytes().startswith(whole[:kept])
+        assert [(trace.qid, trace.idx) for trace in read_traces(TRACES)] == [
+            (f"q{q}", n) for q in range(4) for n in range(3)
+        ]
+
+
+@pytest.mark.slow
+def test_a_killed_run_continues(command):
+    command[command.index("--data") + 1] = "signs:count=150,size=640"
+    command += ["--budget", "2", "--batch-size", "4"]
+    with subprocess.Popen([sys.executable, "-m", "rtwi_train", *command]) as process:
+        while process.poll() is None and not (TRACES.exists() and TRACES.stat().st_size > 20_000):
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    first_line = TRACES.read_text().partition("\n")[0]
+    main(command)
+    assert TRACES.read_text().startswith(first_line)
+    assert Counter(len(group) for group in read_groups(TRACES)) == {2: 150}
+
+
+def test_other_settings_are_not_mixed_in_but_controls_can_be_added(command, capsys):
+    command += ["--budget", "2"]
+    main(command)
+    before = TRACES.read_bytes()
+    for extra, cause in (
+        ("--budget 3", "budget was 2"),
+        ("--max-turns 2", "max_turns was 4"),
+        ("--limit 2", "questions"),
+    ):
+        assert cause in refusal([*command, *extra.split()], capsys)
+    with FileLock("out/.lock"):
+        assert "another evaluation" in refusal(command, capsys)
+    main([*command, "--controls", "no-tool", "crop-withheld"])
+    assert TRACES.read_bytes().startswith(before)
+    zooms = {name: row["tool_rate"] > 0 for name, row in summary().items()}
+    assert zooms == {"base": True, "base (no-tool)": False, "base (crop-withheld)": True}
+
+
+def test_changed_weights_or_images_are_not_mixed_in(command, learner, capsys):
+    shutil.copytree(learner, "copy")
+    command += ["--model", "copy/model", "--data", "copy/questions.jsonl", "--budget", "1"]
+    main(command)
+    tiny.noise(128, 128, 9).save("copy/q3.png")
+    assert "questions was" in refusal(command, capsys)
+    tiny.qwen()[0].save_pretrained("copy/model")
+    assert "weights was" in refusal(command, capsys)
+
+
+def test_unusable_adapters_are_named(command, folders, capsys):
+    tiny.scripted_trainer(folders["smol"], "other").save_model()
+    assert "does not fit this model" in refusal([*command, "--adapter", "other", "--no-base"], capsys)
+    os.truncate("other/adapter_model.safetensors", 999)
+    assert "is damaged" in refusal([*command, "--adapter", "other"], capsys)
+
+
+def test_every_checkpoint_is_evaluated_on_one_copy_of_the_base(command, learner, monkeypatch):
+    trainer = tiny.scripted_trainer(str(learner / "model"), "run", max_steps=10, save_strategy="steps", save_steps=5)
+    trainer.train()
+    loads = []
+    monkeypatch.setattr("rtwi_train.rollout.sampler.load_model", lambda *a, **k: loads.append(a) or load_model(*a, **k))
+    main([*command, "--checkpoints", "run", "--budget", "1", "--max-turn-tokens", "4"])
+    assert (list(summary()), len(loads)) == (["base", "run/checkpoint-5", "run/checkpoint-10"], 1)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("qwen", (1.0, 0, 1.0)), ("thinking", (0.6, 20, 0.95))])
+def test_sampling_follows_the_paper_for_each_model_type(folders, monkeypatch, name, expected):
+    used, draw = set(), local.draw
+    monkeypatch.setattr(local, "draw", lambda logits, sampling, ban: used.add(sampling) or draw(logits, sampling, ban))
+    Reasoner(folders[name], budget=1, max_turn_tokens=2).ask(tiny.noise(64, 64), "What?")
+    assert [tuple(vars(each).values()) for each in used] == [expected]
+
+
+def test_mixed_questions_are_exported_as_a_training_file(command):
+    command[command.index("--data") + 1] = source = "signs:count=30,size=640"
+    main([*command, "--budget", "2"])
+    traces = [
+        replace(
+            trace,
+            pred_answer="AB"[trace.idx * (int(trace.qid.split("-")[-1]) % 3 == 1)],
+            ground_truth="A",
+            stop_reason="answer",
+        )
+        for trace in read_traces(TRACES)
+    ]
+    with TRACES.open("w") as file:
+        write_traces(file, traces)
+    main([*command, "--budget", "2", "--export-mixed", "elsewhere/mixed.jsonl"])
+    exported, originals = load_questions("elsewhere/mixed.jsonl"), load_questions(source)[1::3]
+    assert [replace(each, image=None, options=()) for each in exported] == [
+        replace(each, image=None) for each in originals
+    ]
+    assert question_image(exported[0]).tobytes() == originals[0].image().tobytes()
+
+
+def test_verdicts_that_the_judge_owes_are_asked_again(command, learner, judge_server):
+    rows = [
+        replace(each, answer="just a cat", image=question_image(each))
+        for each in load_questions(learner / "questions.jsonl")
+    ]
+    tiny.write_questions(Path("free.jsonl"), rows)
+    command += ["--data", "free.jsonl", "--budget", "4", "--judge-url", judge_server.url, "--judge-model", "any"]
+    judge_server.interfere = lambda candidate: candidate == "A" and 500
+    main(command)
+    first = list(read_traces(TRACES))
+    assert summary()["base"]["ungraded"] == sum(trace.answer == "A" for trace in first) > 0
+    judge_server.interfere = lambda candidate: None
+    main(command)
+    assert summary()["base"]["ungraded"] == 0
+    assert list(read_traces(TRACES)) == [replace(t, verdict="right") if t.answer == "A" else t for t in first]
+
+
+def test_asking(learner, tmp_path, capsys):
+    image, reasoner = learner / "q0.png", Reasoner(learner / "model", consensus=0.5)
+    torch.manual_seed(0)
+    result = reasoner.ask(image, "What is it?")
+    assert result.answer == "A" and 0.5 <= result.share <= 1
+    assert result.crops[0].tobytes() == Image.open(image).crop(result.boxes[0]).tobytes()
+    assert result.tokens == sum(len(trace.entropy) for trace in result.traces) < result.tokens_saved
+
+    arguments = ["--model", str(learner / "model"), "--crops", str(tmp_path), "--options", "cat", "dog", "--json"]
+    main(["ask", str(image), "What is it?", *arguments])
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["answer"], printed["option"]) == ("A", "cat")
+    assert printed["crops"] and printed["crops"] == sorted(map(str, tmp_path.iterdir()))
+    with pytest.raises(InputError, match="unknown option budgets"):
+        Reasoner(learner / "model", budgets=3)
+
+
+def test_the_files_of_killed_ranks_are_taken_in_once(command):
+    main([*command, "--budget", "2"])
+    lines = TRACES.read_text().splitlines(keepends=True)
+    TRACES.write_text("".join(lines[:4]) + lines[4][:50])
+    Path("out/traces.rank-1.part").write_text("".join(lines[2:6]) + lines[6])  # the first was taken in already
+    main([*command, "--budget", "2"])
+    assert TRACES.read_text().startswith("".join(lines[:6])) and not list(Path("out").glob("*.part"))
+    assert sorted(group[0].qid for group in read_groups(TRACES)) == ["q0", "q1", "q2", "q3"]

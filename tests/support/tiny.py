@@ -1,0 +1,356 @@
+"""Tiny real models, questions, and scripted traces."""
+
+import json
+from dataclasses import replace
+from importlib.resources import files
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import (
+    Idefics3Config,
+    Idefics3ForConditionalGeneration,
+    Idefics3ImageProcessor,
+    Idefics3Processor,
+    PreTrainedTokenizerFast,
+    Qwen2_5_VLConfig,
+    Qwen2_5_VLForConditionalGeneration,
+    Qwen2_5_VLProcessor,
+    Qwen2VLImageProcessor,
+    Qwen2VLVideoProcessor,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+)
+
+from rtwi_train import ColdStartConfig, ColdStartTrainer, Question, RTAPConfig, RTAPTrainer, RTWIConfig, RTWITrainer
+from rtwi_train.backends.sampling import Sample, Sampling
+from rtwi_train.backends.shared_prefix.engine import LocalEngine
+from rtwi_train.core.settings import Settings
+from rtwi_train.demo.tiny import tiny_qwen3_vl, train_bpe
+from rtwi_train.models.families.qwen3_vl import Qwen3VL
+from rtwi_train.models.families.smolvlm import SmolVLM
+from rtwi_train.models.loading import load_family, load_model
+from rtwi_train.models.policy import Policy
+from rtwi_train.rollout.episode import Environment
+from rtwi_train.rollout.loop import roll_out
+from rtwi_train.rollout.tools import Toolbox
+
+TEXTS = [family.write_zooms([[0, 0, 500, 500]]) for family in (Qwen3VL, SmolVLM)] + ["What is it? \\boxed{A}"]
+QWEN_TEXTS = [text.replace("<tool_call>", "").replace("</tool_call>", "") for text in TEXTS]
+SETTINGS = {
+    "system_prompt": "Look.",
+    "describe_tools": False,
+    "min_pixels": 64 * 64,  # a full tile, the least that SmolVLM's stock processor makes
+    "max_pixels": 128 * 128,
+    "crop_min_pixels": 64 * 64,
+    "crop_max_pixels": 96 * 96,
+    "max_turns": 4,
+    "max_completion_length": 600,
+}
+
+
+def qwen():
+    torch.manual_seed(0)
+    return tiny_qwen3_vl(QWEN_TEXTS)
+
+
+def thinking():
+    model, processor = qwen()
+    opening = "{{- '<|im_start|>assistant\\n' }}"
+    assert processor.chat_template.count(opening) == 1
+    processor.chat_template = processor.chat_template.replace(opening, "{{- '<|im_start|>assistant\\n<think>\\n' }}")
+    return model, processor
+
+
+def qwen25():
+    like, _ = qwen()
+    bpe = train_bpe(QWEN_TEXTS, ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *Qwen3VL.placeholders])
+    bpe.add_tokens(["<tool_call>", "</tool_call>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|im_end|>", pad_token="<|endoftext|>")
+    template = (files("trl") / "chat_templates" / "qwen2_5_vl.jinja").read_text()
+    parts = Qwen2VLImageProcessor(), tokenizer, Qwen2VLVideoProcessor()
+    shape = {"hidden_size": 128, "intermediate_size": 64, "initializer_range": 0.1}
+    text = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": None}
+    text |= {
+        "vocab_size": len(tokenizer),
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+    rope = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": [4, 6, 6]}
+    vision = {"depth": 2, "num_heads": 2, "out_hidden_size": 128, "window_size": 56, "fullatt_block_indexes": [1]}
+    config = Qwen2_5_VLConfig(
+        text_config={**shape, **text, "rope_parameters": rope},
+        vision_config={**shape, **vision, "hidden_size": 32},
+        **{name: value for name, value in vars(like.config).items() if name.endswith("_token_id")},
+    )
+    return Qwen2_5_VLForConditionalGeneration(config), Qwen2_5_VLProcessor(*parts, chat_template=template)
+
+
+def smol():
+    torch.manual_seed(0)
+    tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    special = ["<|im_start|>", "<pad>", "<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>"]
+    bpe = train_bpe(TEXTS[1:], special + tiles)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<end_of_utterance>", pad_token="<pad>")
+    images = Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
+    template = (files("trl") / "chat_templates" / "smolvlm.jinja").read_text()
+    processor = Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template)
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "initializer_range": 0.1}
+    text = {"model_type": "llama", "vocab_size": len(tokenizer), "num_key_value_heads": 2, "num_hidden_layers": 2}
+    config = Idefics3Config(
+        text_config={**shape, **text, "pad_token_id": tokenizer.pad_token_id},
+        vision_config={**shape, "num_hidden_layers": 1, "image_size": 64, "patch_size": 16},
+        scale_factor=2,
+        image_token_id=processor.image_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    return Idefics3ForConditionalGeneration(config), processor
+
+
+def text():
+    like, processor = qwen()
+    processor.tokenizer.chat_template = (files("trl") / "chat_templates" / "qwen2_5.jinja").read_text()
+    shape = {
+        name: value for name, value in vars(like.config.text_config).items() if "rope" not in name and name[0] != "_"
+    }
+    return Qwen3ForCausalLM(Qwen3Config(**shape | {"initializer_range": 0.1})), processor.tokenizer
+
+
+BUILDERS = {"text": text, "qwen": qwen, "thinking": thinking, "qwen25": qwen25, "smol": smol}
+
+
+def noise(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def questions(count=2):
+    sizes = [(256, 256), (320, 128), (64, 200), (128, 128)]
+    return [
+        Question(f"q{n}", noise(*sizes[n % 4], seed=n), "What is it?" + " Say." * n, "A", boxes=[[8, 8, 56, 72]])
+        for n in range(count)
+    ]
+
+
+def text_questions(count):
+    return [{"question": question.question, "answer": "A", "id": question.id} for question in questions(count)]
+
+
+def load(folder, tools=(), **settings):
+    policy = Policy(load_model(folder, "float32").requires_grad_(False), load_family(folder))
+    return policy, Environment(
+        policy.family, Settings(**{**SETTINGS, **settings}), Toolbox(tools, policy.family.boxes_in_pixels)
+    )
+
+
+def call(family, name="image_zoom_in_tool", **arguments):
+    if isinstance(family, SmolVLM):
+        return f"{name} {json.dumps(arguments)}"
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def turn_ids(family, text):
+    return [*family.tokens.text(text, family.markup), family.end_of_turn_id]
+
+
+def say(episode, family, text):
+    """Play one turn, with entropies that depend only on its tokens."""
+    ids = turn_ids(family, text)
+    return episode.take_turn(Sample(ids, [[(token * 7 + len(ids)) % 23 / 10, 0, 0, 0] for token in ids]))
+
+
+def scripts(family):
+    """Uneven on purpose: no zoom; one crop; two calls, then a crop of a crop; a bad call."""
+    half, strip, inner = [0, 0, 500, 500], [100, 0, 1000, 300], {"bbox_2d": [0, 0, 300, 900], "img_idx": 1}
+    if family.boxes_in_pixels:
+        half, strip, inner = [0, 0, 50, 50], [10, 0, 200, 20], {"bbox_2d": [0, 0, 20, 90]}
+    return [
+        ["\\boxed{A}"],
+        [call(family, bbox_2d=half), "It is \\boxed{B}"],
+        [
+            call(family, bbox_2d=strip) + "\n" + call(family, bbox_2d=half),
+            call(family, **inner),
+            "Surely it is \\boxed{A}",
+        ],
+        [call(family, bbox_2d=[9, 9, 1, 1]), "No idea"],
+    ]
+
+
+def begin(environment, asked, size):
+    return [environment.pose(question).episodes(0, size) for question in asked]
+
+
+def scripted_groups(environment, asked, unanimous=()):
+    groups = begin(environment, asked, 4)
+    for question, group in zip(asked, groups, strict=True):
+        for episode, script in zip(group, scripts(environment.family), strict=True):
+            for text in [*script[:-1], "\\boxed{A}"] if question.id in unanimous else script:
+                if not episode.trace.stop_reason:
+                    say(episode, environment.family, text)
+    return groups
+
+
+class ForcedEngine(LocalEngine):
+    """The real engine, made to draw the scripted tokens, which it measures as it would any."""
+
+    def script(self, idx):
+        return scripts(self._policy.family)[idx % 4]
+
+    def draw(self, logits, rows):
+        family = self._policy.family
+        texts = [self.script(row.episode.trace.idx)[len(row.episode.trace.turns)] for row in rows]
+        return torch.tensor(
+            [turn_ids(family, text)[len(row.sample.ids)] for row, text in zip(rows, texts, strict=True)]
+        )
+
+
+def sample(policy, environment, asked, size, sampling=None, batch_size=64, engine=LocalEngine):
+    groups = roll_out(engine(policy, sampling or Sampling(), batch_size), environment, asked, size)
+    return sorted(groups, key=lambda group: group[0].trace.qid)
+
+
+class ScriptedTrainer(RTWITrainer):
+    """The real trainer on fixed traces."""
+
+    unanimous = broken = ()
+
+    def sample_groups(self, asked):
+        groups = scripted_groups(self.environment, asked, self.unanimous)
+        return [[] if question.id in self.broken else group for question, group in zip(asked, groups, strict=True)]
+
+
+STEP = {
+    "num_generations": 4,
+    "per_device_train_batch_size": 8,
+    "max_steps": 1,
+    "optim": "sgd",
+    "learning_rate": 0.1,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0.0,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "shuffle_dataset": False,
+    "disable_tqdm": True,
+    "bf16": False,
+    "use_cpu": True,
+    "activation_checkpointing": False,
+}
+
+
+def scripted_trainer(folder, out, count=2, unanimous=(), **options):
+    args = RTWIConfig(output_dir=str(out), **{**SETTINGS, **STEP, **options})
+    trainer = ScriptedTrainer(folder, args, questions(count))
+    trainer.unanimous = unanimous
+    wake_lora(trainer.model)
+    return trainer
+
+
+class ScriptedRTAPTrainer(RTAPTrainer):
+    """On fixed cycles: right at once; wrong, then right with a crop; wrong twice; right, and asking for more."""
+
+    def sample_groups(self, asked):
+        family, groups = self.environment.family, begin(replace(self.environment, cuts_after_right=True), asked, 4)
+        zoom = [call(family, bbox_2d=[0, 0, 500, 500])] if family.vision_modules else []
+        a, b, c = (f"\\boxed{{{letter}}}" for letter in "ABC")
+        for group in groups:
+            replies = [[a], [b + "<again>", *zoom, a], [c + " <again>", *zoom, b], [a + "<again>"]]
+            for episode, own in zip(group, replies, strict=True):
+                for reply in own:
+                    say(episode, family, reply)
+        return groups
+
+
+def rtap_trainer(folder, out, rows=None, **options):
+    options = {**SETTINGS, **STEP, "confidence_pretraining_steps": 0, **options}
+    args = RTAPConfig(output_dir=str(out), columns=["image=none"] if rows else None, **options)
+    trainer = ScriptedRTAPTrainer(folder, args, rows or questions(2))
+    wake_lora(trainer.model)
+    return trainer
+
+
+def variety(group):
+    """Gives a random model something to learn."""
+    return [sum(trace.token_ids) % 97 / 20 for trace in group]
+
+
+def sampling_trainer(folder, out, asked=None, terms=(variety,), **options):
+    args = RTWIConfig(output_dir=str(out), **{**SETTINGS, **STEP, "max_turn_tokens": 5, **options})
+    return RTWITrainer(folder, args, asked or questions(6), reward_terms=terms)
+
+
+def wake_lora(model, size=0.05):
+    """A new adapter has B = 0, which would make every gradient of A zero."""
+    generator = torch.Generator().manual_seed(1)
+    for name, parameter in model.named_parameters():
+        if "lora_" in name and ".default" in name:
+            parameter.data = size * torch.randn(parameter.shape, generator=generator)
+
+
+def trainable(model):
+    return {name: value.detach().clone() for name, value in model.named_parameters() if value.requires_grad}
+
+
+def gradients(model):
+    return {name: value.grad for name, value in model.named_parameters() if value.requires_grad}
+
+
+def update_of(trainer):
+    before = trainable(trainer.model)
+    trainer.train()
+    return {name: value - before[name] for name, value in trainable(trainer.model).items()}
+
+
+def assert_close(ours, theirs, tolerance=1e-4):
+    """Each tensor agrees, relative to its own size. Those that are zero but for rounding are held to the others'."""
+    assert ours.keys() == theirs.keys()
+    largest = max(value.norm() for value in theirs.values())
+    assert largest > 0
+    for name, value in theirs.items():
+        assert (ours[name] - value).norm() <= tolerance * max(value.norm(), 1e-2 * largest), name
+
+
+def stock_image_inputs(processor, pictures):
+    """What the model's own processor makes of images that are already at their final size."""
+    images = [picture.image for picture in pictures]
+    if "image_grid_thw" in processor.image_processor.model_input_names:
+        return dict(processor.image_processor(images, do_resize=False, return_tensors="pt"))
+    return dict(processor.image_processor([images], do_resize=False, return_tensors="pt"))
+
+
+def plain_logits(model, processor, episode):
+    """The logits before each sampled token, from an ordinary forward pass over one whole trace."""
+    ids = torch.tensor([episode.prompt.ids + episode.suffix.ids])
+    pictures = episode.prompt.pictures + episode.suffix.pictures
+    inputs = stock_image_inputs(processor, pictures) if pictures else {}
+    if "image_grid_thw" in inputs:
+        inputs["mm_token_type_ids"] = (ids == processor.image_token_id).int()
+    logits = model(input_ids=ids, **inputs, use_cache=False).logits[0]
+    return logits[torch.tensor(episode.sampled) + len(episode.prompt) - 1]
+
+
+def plain_logps(model, processor, episode):
+    logps = plain_logits(model, processor, episode).log_softmax(-1)
+    return logps[range(len(logps)), episode.trace.token_ids]
+
+
+def write_questions(path, asked):
+    with path.open("w") as file:
+        for question in asked:
+            question.image.save(path.parent / f"{question.id}.png")
+            print(json.dumps({**vars(question), "image": f"{question.id}.png"}), file=file)
+
+
+def teach_to_guess(root, build=qwen):
+    asked = [Question(f"q{n}", noise(128, 128, n), "What is it?", "A", boxes=[[0, 0, 64, 64]]) for n in range(4)]
+    write_questions(root / "questions.jsonl", asked)
+    boxes = [[0, 0, 64, 64], [0, 0, 64, 64], [0, 64, 64, 128]]
+    lessons = [replace(asked[n % 4], id=str(n), answer="AAABC"[n % 5], boxes=[boxes[n % 3]]) for n in range(60)]
+    options = {**SETTINGS, "max_pixels": 64 * 64, "max_turn_tokens": 24, "use_peft": False, "learning_rate": 6e-3}
+    quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "activation_checkpointing": False}
+    args = ColdStartConfig(
+        output_dir=str(root / "model"), max_steps=60, per_device_train_batch_size=6, **options, **quiet
+    )
+    model, processor = build()
+    trainer = ColdStartTrainer(model, args, lessons, processor)
+    trainer.train()
+    trainer.save_model()
+    return root
