@@ -18,7 +18,7 @@ from rtwi_train.core.files import absolute, naming, replacing
 from rtwi_train.core.question import Question
 from rtwi_train.core.trace import Trace, read_groups, write_traces
 from rtwi_train.data import Origin
-from rtwi_train.evaluation.fingerprints import questions_digest, weights_digest
+from rtwi_train.data.fingerprints import questions_digest, weights_digest
 from rtwi_train.evaluation.folder import SUMMARY, TRACES, Key, claim, recover, take_in_shards, trace_file
 from rtwi_train.grading.judge import Judge
 from rtwi_train.metrics.tally import Summary, Tally, model_groups, summarise_models

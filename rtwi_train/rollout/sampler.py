@@ -20,7 +20,7 @@ from rtwi_train.core.plugins import Function
 from rtwi_train.core.question import Question
 from rtwi_train.core.settings import Settings, load_settings, overridden
 from rtwi_train.core.trace import Trace
-from rtwi_train.evaluation.fingerprints import weights_digest
+from rtwi_train.data.fingerprints import weights_digest
 from rtwi_train.evaluation.live import LivePlan
 from rtwi_train.models.families.base import Family
 from rtwi_train.models.loading import base_model_of, has_fast_bfloat16, load_adapter, load_family, load_model

@@ -9,8 +9,8 @@ from ablation.arms import SHAPED, arm_arguments
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.question import Question
 from rtwi_train.data import load_questions
+from rtwi_train.data.fingerprints import questions_digest, weights_digest
 from rtwi_train.demo.toy import Toy
-from rtwi_train.evaluation.fingerprints import questions_digest, weights_digest
 from rtwi_train.training.config import RTWIConfig
 from rtwi_train.training.parsing import parse_config
 

@@ -1,4 +1,4 @@
-"""Short digests that tell whether a continued evaluation still has the same weights and questions."""
+"""Short digests that tell whether a continued run still has the same weights and questions."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
