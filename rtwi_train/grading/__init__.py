@@ -3,13 +3,22 @@
 import re
 from collections.abc import Sequence
 
-from rtwi_train.core.question import lettered
+from rtwi_train.core.question import Question, lettered
 from rtwi_train.core.trace import Trace
-from rtwi_train.grading.extraction import extract_answer
+from rtwi_train.grading.extraction import extract_answer, stated_answer
 from rtwi_train.grading.spelling import as_quantity, clean, is_letters, leading_letter, normalise
 from rtwi_train.grading.symbolic import equivalent
 
-__all__ = ["extract_answer", "grade", "is_correct", "normalise", "same_answer"]
+__all__ = [
+    "extract_answer",
+    "grade",
+    "is_correct",
+    "is_correct_ignoring_format",
+    "needs_judge",
+    "normalise",
+    "rules_can_grade",
+    "same_answer",
+]
 
 _OPERATOR = re.compile(r"[\\^=*]|.\+")
 _DIGIT_GROUPS = re.compile(r"[\d ():-]*\d[ :-]+\d[\d ():-]*")  # a date, time, score or telephone number
@@ -26,6 +35,29 @@ def is_correct(trace: Trace) -> bool | None:
     if trace.ground_truth is None or trace.verdict == "failed":
         return None
     return trace.verdict == "right" if trace.verdict else same_answer(trace.answer, trace.ground_truth, trace.options)
+
+
+def is_correct_ignoring_format(trace: Trace) -> bool | None:
+    """As `is_correct`, but a finished trace with no box is graded on what its last turn plainly states."""
+    if trace.answer is not None or trace.ground_truth is None or not trace.finished or not trace.turns:
+        return is_correct(trace)
+    return same_answer(stated_answer(trace.turns[-1].text), trace.ground_truth, trace.options)
+
+
+def needs_judge(question: Question) -> bool:
+    """Whether the gold answer is free text, which rules cannot grade."""
+    if question.free_text is not None:
+        return question.free_text
+    text = clean(question.answer)
+    words = re.findall(r"(?<![\w\\])[^\W\d_]{2,}\b", text)
+    sentence = len(words) > 3 or (len(words) > 1 and {"is", "are", "was", "were", "has", "have"} & set(words))
+    return not question.options and bool(sentence or len(re.findall("[\u3040-\u9fff]", text)) > 6)
+
+
+def rules_can_grade(answer: str, truth: str, options: Sequence[str] = ()) -> bool:
+    """Whether `same_answer` has the last word on this answer, so that a judge need not be asked."""
+    letters = is_letters(normalise(answer)) and is_letters(normalise(truth))
+    return bool(options) or letters or same_answer(answer, truth)
 
 
 def same_answer(answer: str | None, truth: str, options: Sequence[str] = ()) -> bool:

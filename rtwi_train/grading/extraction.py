@@ -32,6 +32,12 @@ def extract_answer(response: str) -> str | None:
     return answer
 
 
+def stated_answer(response: str) -> str | None:
+    """What a response with no box gives as its answer: the text after its last "answer is", or else all of it."""
+    text = re.split(r"(?i)\banswer(?: is:?|:)", response.rpartition("</think>")[2])[-1].strip()
+    return text if 0 < len(text) <= MAX_ANSWER_CHARACTERS else None
+
+
 def _read(response: str, opening: re.Match[str]) -> tuple[str | None, int]:
     closer = "</answer>" if opening[0] == "<answer>" else "}"
     rest = response[opening.end() : opening.end() + MAX_ANSWER_CHARACTERS + len(closer)]
