@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rtwi_train.core.errors import InputError
+from rtwi_train.core.sampling import Sampling
 from rtwi_train.rtwi.reliability import ENTROPY_TOKENS
 
 MEASURES = ("entropy", "logprob", "top20_logprob", "vocab_logprob")  # per-token fields of a trace
@@ -16,17 +16,6 @@ TOP_TOKENS = 20
 DECIMALS = 7  # float32 holds no more, and trace files are half the size
 
 Watch = Callable[[Sequence[float]], int | None]  # given a turn's next entropies, a true result aborts it
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-
-    def __post_init__(self) -> None:
-        if not (self.temperature > 0 and self.top_k >= 0 and 0 < self.top_p <= 1):
-            raise InputError("sampling needs temperature > 0, top_k >= 0 and 0 < top_p <= 1; top_k 1 is greedy")
 
 
 @dataclass

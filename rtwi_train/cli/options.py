@@ -2,7 +2,9 @@
 
 import argparse
 from dataclasses import fields
+from typing import get_args
 
+from rtwi_train.core.sampling import BACKEND_HELP, BackendName
 from rtwi_train.core.settings import DTYPES, Settings
 
 DATA_HELP = "a question file, a benchmark as NAME or NAME:FOLDER, hub:ID, or signs or pairs with :name=value,..."
@@ -35,6 +37,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a folder or Hub id; default: the adapter's base model")
     parser.add_argument("--tools", nargs="+", help="your own tools, as module:function")
     parser.add_argument("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU")
+    parser.add_argument("--backend", choices=get_args(BackendName), help=BACKEND_HELP)
     parser.add_argument("--vllm-url", help="sample on this vLLM server; ranks share out a list with commas")
     parser.add_argument("--batch-size", type=positive, help="traces sampled at a time (64)")
     parser.add_argument("--wave", type=positive, help="traces of one question that a live run samples ahead (8)")

@@ -1,23 +1,21 @@
 """A base model with exchangeable adapters, ready to sample traces here or on a vLLM server."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from peft import PeftConfig, load_peft_weights
 
 from rtwi_train.backends import ranks
 from rtwi_train.backends.base import Engine
-from rtwi_train.backends.sampling import Sampling, derived_seed
+from rtwi_train.backends.sampling import derived_seed
 from rtwi_train.backends.shared_prefix.engine import LocalEngine
 from rtwi_train.backends.vllm.engine import VLLMEngine
 from rtwi_train.backends.vllm.server import VLLMServer, server_for_rank
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import absolute
-from rtwi_train.core.plugins import Function
 from rtwi_train.core.question import Question
+from rtwi_train.core.sampling import SamplerOptions, Sampling
 from rtwi_train.core.settings import Settings, load_settings, overridden
 from rtwi_train.core.trace import Trace
 from rtwi_train.data.fingerprints import weights_digest
@@ -37,16 +35,6 @@ PAPER_BUDGET = 32
 def paper_sampling(family: Family) -> Sampling:
     """From Table 7 of the RTWI paper."""
     return Sampling(temperature=0.6, top_k=20, top_p=0.95) if family.thinking else Sampling()
-
-
-@dataclass(frozen=True)
-class SamplerOptions:
-    batch_size: int = 64
-    wave: int = 8  # traces of one question that a live run samples ahead
-    dtype: str | None = None
-    tools: Sequence[str | Function] = ()
-    vllm_url: str | None = None
-    overrides: Mapping[str, Any] = field(default_factory=dict)  # of settings and sampling options, by name
 
 
 class Sampler:

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from transformers import TrainingArguments
@@ -14,6 +14,7 @@ from trl import GRPOConfig
 from rtwi_train.backends.vllm.server import KEY_VARIABLE
 from rtwi_train.core.addresses import check_address
 from rtwi_train.core.errors import InputError
+from rtwi_train.core.sampling import BACKEND_HELP, BackendName
 from rtwi_train.core.settings import DTYPES, Settings, overridden
 from rtwi_train.models.loading import has_fast_bfloat16
 from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS, SHAPINGS, Scores
@@ -61,8 +62,9 @@ class RunOptions:
     dtype: str | None = option(None, "Of the weights. Default: bfloat16 for LoRA under bf16, else float32.")
     use_peft: bool = option(True, "Train a LoRA adapter; false trains the weights themselves.")
     load_in_4bit: bool = option(False, "QLoRA: hold the language model's weights in four bits.")
-    lora_r: int = option(16, "The rank of a new adapter.")
-    lora_alpha: int = option(32, "The scale of a new adapter.")
+    lora_r: int | None = option(None, "The rank of a new adapter. Default: 16.")
+    lora_alpha: int | None = option(None, "The scale of a new adapter. Default: 32.")
+    backend: BackendName = option("auto", BACKEND_HELP)
     train_vision: bool = option(False, "Train the vision tower too. Images are then encoded again in every pass.")
     tools: list[str] | None = option(None, "Your own tools, as module:function.")
     system_prompt: str | None = option(None, "The system prompt." + _SAVED)
@@ -95,7 +97,9 @@ class RunOptions:
         self._check_switches()
         overridden(Settings(), vars(self))
         self._check_choice("dtype", (None, *DTYPES))
-        self._check_positive("lora_r", "lora_alpha", "per_device_train_batch_size", "gradient_accumulation_steps")
+        self._check_choice("backend", get_args(BackendName))
+        self._check_positive(*(name for name in ("lora_r", "lora_alpha") if getattr(self, name) is not None))
+        self._check_positive("per_device_train_batch_size", "gradient_accumulation_steps")
         for name in ("adapter", "load_in_4bit", "use_vllm"):
             if getattr(self, name, None) and not self.use_peft:
                 raise InputError(f"{name} needs use_peft: true")

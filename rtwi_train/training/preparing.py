@@ -91,4 +91,4 @@ def _lora_config(model: Any, args: Any, family: Family) -> LoraConfig:
     }
     # These share their names with linear layers: `patch_embed.proj` is a convolution, and `layers.0` a whole block.
     pattern = rf"model\.({'|'.join(parts)})\.(?!patch_embed|(layers|blocks)\.\d+$).*\.({'|'.join(sorted(leaves))})"
-    return LoraConfig(r=args.lora_r, lora_alpha=args.lora_alpha, target_modules=pattern)
+    return LoraConfig(r=args.lora_r or 16, lora_alpha=args.lora_alpha or 32, target_modules=pattern)
