@@ -17,6 +17,7 @@ from transformers import (
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import absolute
+from rtwi_train.models.device import no_hub_kernels, use_local_kernels
 from rtwi_train.models.families.base import Family
 from rtwi_train.models.policy import family_of
 
@@ -66,7 +67,10 @@ def load_family(model: Any, processor: Any = None) -> Family:
 def load_model(name: str, dtype: str, **options: Any) -> Any:
     # Adapters record the name, and must load from any working directory.
     kind = AutoModelForImageTextToText if family_of(_load_config(name)).vision_modules else AutoModelForCausalLM
-    return kind.from_pretrained(absolute(name), dtype=dtype, trust_remote_code=False, **options)
+    with no_hub_kernels():
+        model = kind.from_pretrained(absolute(name), dtype=dtype, trust_remote_code=False, **options)
+    use_local_kernels(model)
+    return model
 
 
 def four_bit(family: Family, dtype: str) -> Any:

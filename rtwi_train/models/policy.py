@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rtwi_train.backends.shared_prefix import attention
 from rtwi_train.core.errors import InputError
+from rtwi_train.models.device import use_local_kernels
 from rtwi_train.models.families.base import Family
 from rtwi_train.models.families.qwen2_5_vl import Qwen25VL
 from rtwi_train.models.families.qwen3_vl import Qwen3VL
@@ -51,6 +52,7 @@ class Policy:
         self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext  # a trainer sets its accelerator's
         self.bare = without_peft(model)
         self.decoder = self.bare.get_decoder()
+        use_local_kernels(model)
         attention.install(self.bare)
 
     @property

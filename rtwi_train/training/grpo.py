@@ -24,6 +24,7 @@ from rtwi_train.backends.shared_prefix.shortcuts import Shortcuts
 from rtwi_train.core.plugins import Function
 from rtwi_train.core.question import Question
 from rtwi_train.data import DataSource
+from rtwi_train.models.device import no_hub_kernels
 from rtwi_train.rollout.episode import Environment, Episode
 from rtwi_train.rollout.loop import roll_out
 from rtwi_train.rollout.sampler import paper_sampling
@@ -68,16 +69,17 @@ class RTWITrainer(Run, GRPOTrainer):
         self.rollouts = ServerRollouts(self, server) if server else LocalRollouts(self)
         trained = {each: each.data for each in self.policy.model.parameters() if each.requires_grad}
         args.use_vllm = False  # trl would start a client of its own. Afterwards it only turns on the loss's correction
-        super().__init__(
-            model=self.policy.model,
-            reward_funcs=[self.reward.assign] * len(args.reward_weights or [1]),  # trl insists on some, and calls none
-            args=args,
-            train_dataset=Dataset.from_dict({"index": range(len(self.task.questions))}),
-            eval_dataset=Dataset.from_dict({"index": range(len(self.task.eval_questions))}),
-            processing_class=self.policy.family.processor,
-            callbacks=callbacks,
-            optimizers=optimizers,
-        )
+        with no_hub_kernels():  # trl loads the reference model here
+            super().__init__(
+                model=self.policy.model,
+                reward_funcs=[self.reward.assign] * len(args.reward_weights or [1]),  # required, never called
+                args=args,
+                train_dataset=Dataset.from_dict({"index": range(len(self.task.questions))}),
+                eval_dataset=Dataset.from_dict({"index": range(len(self.task.eval_questions))}),
+                processing_class=self.policy.family.processor,
+                callbacks=callbacks,
+                optimizers=optimizers,
+            )
         self.policy.autocast = self.accelerator.autocast
         self.use_vllm = args.use_vllm = server is not None
         for parameter, data in trained.items():

@@ -1,0 +1,26 @@
+"""Two defaults of transformers and torch that must be off on a GPU.
+
+On CUDA, transformers downloads kernels from the Hub when a model is loaded, and again at each change between train and
+eval mode. Offline that fails. Online it runs downloaded code, whose `forward`s also displace our fast layers.
+"""
+
+from contextlib import AbstractContextManager
+
+import torch
+from accelerate.utils import patch_environment
+from torch import nn
+from transformers import PreTrainedModel
+
+
+def no_hub_kernels() -> AbstractContextManager[None]:
+    """A context in which models load without Hub kernels. Undoing them afterwards would not prevent the download."""
+    return patch_environment(USE_HUB_KERNELS="NO")
+
+
+def use_local_kernels(model: nn.Module) -> None:
+    """Take any Hub kernels off a loaded model, wrapped or not, and turn cuDNN attention off for this process."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.use_kernels = False
+    # cuDNN builds a plan for every new shape, and nearly every prompt and crop is a new shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
