@@ -28,6 +28,9 @@ class StandIn(ThreadingHTTPServer):
         }
         self.requests, self.resizes, self.down, self.key = [], False, False, None
         self.on_token = lambda request, count: None  # may wait, or raise ConnectionError to cut the stream
+        self.paths = []
+        self.refusal = None  # (status, content, headers): the answer to every request
+        self.last_words = b""  # sent when a stream is cut
         self.restart()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -92,17 +95,26 @@ class Handler(BaseHTTPRequestHandler):
         server.requests.append(request)
         self.send_response(200)
         self.end_headers()
-        for chunk in server.chunks(request, server.models[request["model"]], images):
-            self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
-        self.wfile.write(b"data: [DONE]\n\n")
+        try:
+            for chunk in server.chunks(request, server.models[request["model"]], images):
+                self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+        except ConnectionError:
+            self.wfile.write(server.last_words)
+        else:
+            self.wfile.write(b"data: [DONE]\n\n")
 
     def is_let_in(self):
+        self.server.paths.append(self.path)
+        if self.server.refusal:
+            return self.reply(*self.server.refusal)
         if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
             return self.reply(401, f"bad key {self.headers['Authorization']}")
         return not self.server.down
 
-    def reply(self, status, content):
+    def reply(self, status, content, headers=()):
         self.send_response(status)
+        for header in headers:
+            self.send_header(*header)
         self.end_headers()
         self.wfile.write(json.dumps(content).encode())
 
