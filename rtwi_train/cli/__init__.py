@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from rtwi_train.core.errors import InputError
+from rtwi_train.core.errors import exiting_on_error
 
 COMMANDS = {
     "demo": "train and evaluate a tiny model on the built-in task",
@@ -28,19 +28,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1]).command
+    with exiting_on_error(f"rtwi {command}"):
+        _run(command, arguments[1:])
+
+
+def _run(command: str, arguments: list[str]) -> None:
     try:
-        import_module(f"rtwi_train.cli.{command}").run(arguments[1:])
+        import_module(f"rtwi_train.cli.{command}").run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (InputError, OSError) as error:
-        parser.exit(2, f"rtwi {command}: error: {error}\n")
     except RuntimeError as error:
         if type(error).__name__ == "OutOfMemoryError":  # torch's, which must not be imported here
             options = "rollout_batch_size or max_tokens_per_pass" if command == "train" else "the batch size"
             error.add_note(f"Lower {options}, or the limits on pixels and tokens.")
         raise
-
-
-def command_parser(name: str) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(prog=f"rtwi {name}", description=COMMANDS[name], allow_abbrev=False)

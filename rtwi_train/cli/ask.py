@@ -1,40 +1,49 @@
 import json
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from rtwi_train.cli import command_parser
-from rtwi_train.cli.options import add_model_options, add_vote_options
+from rtwi_train.cli.options import MODEL_SECTIONS, PAPER_BUDGET, ModelOptions, parse, vote_options
 from rtwi_train.core.errors import InputError
+from rtwi_train.core.options import REQUIRED, option
 from rtwi_train.metrics.table import printable
+from rtwi_train.rtwi.voting import VoteOptions
+
+
+@dataclass
+class AskOptions(ModelOptions):
+    image: Path = option(REQUIRED, "An image file.", positional=True, metavar="IMAGE")
+    question: str = option(REQUIRED, "What to ask about it.", positional=True, metavar="QUESTION")
+    options: Sequence[str] = option((), "The choices, which are lettered from A.", metavar="TEXT")
+    adapter: str | None = option(None, "A LoRA adapter.")
+    crops: Path | None = option(None, "Save the evidence crops in this folder.", metavar="DIR")
+    json: bool = option(False, "Print the result as JSON.")
+
+    def __post_init__(self) -> None:
+        if not self.image.is_file():
+            raise InputError(f"{self.image}: No such file")
+        if self.crops and (self.crops.is_file() or any(self.crops.glob("crop-*.png"))):
+            raise InputError(f"{self.crops} is a file, or already holds crops; choose another folder")
 
 
 def run(argv: list[str]) -> None:
-    parser = command_parser("ask")
-    parser.add_argument("image", type=Path, metavar="IMAGE")
-    parser.add_argument("question", metavar="QUESTION")
-    parser.add_argument("--options", nargs="+", default=[], help="the choices, which are lettered from A")
-    parser.add_argument("--adapter", help="a LoRA adapter")
-    parser.add_argument("--crops", type=Path, metavar="DIR", help="save the evidence crops in this folder")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    add_model_options(parser)
-    add_vote_options(parser, "online", "32")
-    given = vars(parser.parse_args(argv))
-    own = ("image", "question", "options", "crops", "json", "seed")
-    image, question, options, folder, as_json, seed = map(given.pop, own)
-    if not image.is_file():
-        raise InputError(f"{image}: No such file")
-    if folder and any(folder.glob("crop-*.png")):
-        raise InputError(f"{folder} already holds crops; choose another folder")
+    voting = vote_options(VoteOptions("online", PAPER_BUDGET))
+    args, given = parse("ask", AskOptions, argv, {"voting": voting, **MODEL_SECTIONS})
+    if given.get("mode") == "offline" and (unused := sorted(given.keys() & {"wave", "warmup", "consensus"})):
+        raise InputError(f"--{unused[0]} needs --mode online")
+    folder = args.crops
     import torch
 
     from rtwi_train.evaluation.reasoner import Reasoner
 
-    torch.manual_seed(seed)
-    result = Reasoner(**given).ask(image, question, options)
+    torch.manual_seed(args.seed)
+    result = Reasoner(args.model, args.adapter, **given).ask(args.image, args.question, args.options)
     paths = [folder / f"crop-{number}.png" for number in range(1, len(result.crops) + 1)] if folder else []
     for crop, path in zip(result.crops, paths, strict=False):
         path.parent.mkdir(parents=True, exist_ok=True)
-        crop.save(path)
-    if as_json:
+        with path.open("xb") as file:  # one may have appeared while the model ran
+            crop.save(file, "PNG")
+    if args.json:
         print(json.dumps({**vars(result), "crops": list(map(str, paths)), "traces": len(result.traces)}))
         return
     answer = (

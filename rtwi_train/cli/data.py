@@ -1,10 +1,11 @@
 import json
 import sys
 from collections import Counter
+from dataclasses import dataclass
 
-from rtwi_train.cli import command_parser
-from rtwi_train.cli.options import DATA_HELP, add_columns
+from rtwi_train.cli.options import DATA_HELP, ColumnOptions, parse
 from rtwi_train.core.errors import InputError
+from rtwi_train.core.options import REQUIRED, option
 from rtwi_train.core.question import Question
 from rtwi_train.data import is_published_flaw, read_source
 from rtwi_train.data.images import image_size
@@ -14,12 +15,14 @@ from rtwi_train.metrics.table import align
 ROWS_SHOWN = 10
 
 
+@dataclass
+class DataOptions(ColumnOptions):
+    source: str = option(REQUIRED, f"The questions: {DATA_HELP}", positional=True, metavar="SOURCE")
+    jsonl: bool = option(False, "Print every row as it was read.")
+
+
 def run(argv: list[str]) -> None:
-    parser = command_parser("data")
-    parser.add_argument("source", metavar="SOURCE", help=DATA_HELP)
-    add_columns(parser)
-    parser.add_argument("--jsonl", action="store_true", help="print every row as it was read")
-    args = parser.parse_args(argv)
+    args, _ = parse("data", DataOptions, argv, {})
     reading = read_source(args.source, args.columns)
     questions = list(reading.questions.values())
     if args.jsonl:
@@ -37,16 +40,16 @@ def run(argv: list[str]) -> None:
 
 def _print_overview(questions: list[Question]) -> None:
     rows = [["id", "image", "question", "answer", "options", "boxes", "category"]]
-    for each in questions[:ROWS_SHOWN]:
-        size = "none" if each.image is None else "{} x {}".format(*image_size(each.image))
-        cells = (each.id, size, each.question, each.answer, len(each.options), len(each.boxes), each.category or "")
+    for item in questions[:ROWS_SHOWN]:
+        size = "none" if item.image is None else "{} x {}".format(*image_size(item.image))
+        cells = (item.id, size, item.question, item.answer, len(item.options), len(item.boxes), item.category or "")
         rows.append([text if len(text) <= 50 else text[:47] + "..." for text in map(str, cells)])
     print(align(rows), end="\n\n")
     counts = {
-        "with options": sum(bool(each.options) for each in questions),
-        "with boxes": sum(bool(each.boxes) for each in questions),
-        "need a judge": sum(each.needs_judge for each in questions),
+        "with options": sum(bool(item.options) for item in questions),
+        "with boxes": sum(bool(item.boxes) for item in questions),
+        "need a judge": sum(item.needs_judge for item in questions),
     }
     print(f"{len(questions):,} questions:", ", ".join(f"{count:,} {name}" for name, count in counts.items()))
-    if letters := Counter(normalise(each.answer, each.options) for each in questions if each.options):
+    if letters := Counter(normalise(item.answer, item.options) for item in questions if item.options):
         print("Right options:", ", ".join(f"{letter} {count}" for letter, count in sorted(letters.items())))

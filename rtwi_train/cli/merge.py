@@ -1,16 +1,21 @@
+from dataclasses import dataclass
 from pathlib import Path
 
-from rtwi_train.cli import command_parser
+from rtwi_train.cli.options import parse
+from rtwi_train.core.options import REQUIRED, option
 from rtwi_train.core.settings import DTYPES
 
 
+@dataclass
+class MergeOptions:
+    adapter: str = option(REQUIRED, "A LoRA adapter.", positional=True, metavar="ADAPTER")
+    out: Path = option(REQUIRED, "A new folder for the model.", metavar="DIR")
+    model: str | None = option(None, "A folder or Hub id. Default: the adapter's base model.")
+    dtype: str = option("float32", "The type of the saved weights. float32 loses nothing.", choices=DTYPES)
+
+
 def run(argv: list[str]) -> None:
-    parser = command_parser("merge")
-    parser.add_argument("adapter", metavar="ADAPTER")
-    parser.add_argument("--out", required=True, type=Path, help="a new folder for the model")
-    parser.add_argument("--model", help="a folder or Hub id; default: the adapter's base model")
-    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="default: float32, which loses nothing")
-    args = parser.parse_args(argv)
+    args, _ = parse("merge", MergeOptions, argv, {})
     from rtwi_train.models.merging import merge
 
     rounding = merge(args.adapter, args.model, args.out, args.dtype)

@@ -1,55 +1,51 @@
-"""Arguments that several commands share."""
+"""Options that several commands share."""
 
 import argparse
-from dataclasses import fields
-from typing import get_args
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from rtwi_train.core.sampling import BACKEND_HELP, BackendName
-from rtwi_train.core.settings import DTYPES, Settings
+from rtwi_train.cli import COMMANDS
+from rtwi_train.core.options import Option, Seed, option, options_of, overrides_of
+from rtwi_train.core.parser import Options, Parser, Sections
+from rtwi_train.core.sampling import SamplerOptions, Sampling
+from rtwi_train.core.settings import Settings
+from rtwi_train.rtwi.voting import VoteOptions
 
 DATA_HELP = "a question file, a benchmark as NAME or NAME:FOLDER, hub:ID, or signs or pairs with :name=value,..."
+PAPER_BUDGET = 32
+MODEL_SECTIONS: Sections = {
+    "running the model": [item for item in options_of(SamplerOptions).values() if item.name != "overrides"],
+    "sampling (default: the RTWI paper's, for the model's type)": overrides_of(Sampling),
+    "settings (default: as saved with the adapter or model)": overrides_of(Settings),
+}
+
+
+@dataclass(kw_only=True)
+class ModelOptions:
+    model: str | None = option(None, "A folder or Hub id. Default: the adapter's base model.")
+    seed: Seed = option(0, "The seed of the sampling.")
+
+
+@dataclass(kw_only=True)
+class ColumnOptions:
+    columns: Sequence[str] = option((), "Which columns hold what, as question=prompt.", metavar="FIELD=COLUMN")
+
+
+def parse(command: str, kind: type[Options], argv: list[str], shared: Sections) -> tuple[Options, dict[str, Any]]:
+    """The command's own options, and the values that were given for the shared ones."""
+    parser = Parser(f"rtwi {command}", COMMANDS[command])
+    return parser.parse(kind, argv, {"options": [*options_of(kind).values()], **shared})
+
+
+def vote_options(defaults: VoteOptions) -> list[Option]:
+    """Those of RTWI's vote, without the baselines'."""
+    names = ("mode", "budget", "warmup", "alpha", "tau", "consensus")
+    return [replace(options_of(VoteOptions)[name], default=getattr(defaults, name)) for name in names]
 
 
 def positive(text: str) -> int:
+    """An argparse type for the scripts."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
     return int(text)
-
-
-def add_columns(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--columns", nargs="+", default=[], metavar="FIELD=COLUMN", help="such as question=prompt")
-
-
-def add_vote_options(parser: argparse.ArgumentParser, mode: str, budget: str, sweep: bool = False) -> None:
-    group = parser.add_argument_group("voting" + " (several values make a sweep)" * sweep)
-    group.add_argument("--mode", choices=["offline", "online"], help=f"default: {mode}")
-    for flag, kind, text in (
-        ("--budget", positive, f"traces a question ({budget})"),
-        ("--warmup", positive, "traces that calibrate an online vote (8)"),
-        ("--alpha", float, "the share that each of RTWI's filters drops (0.4)"),
-        ("--tau", float, "the temperature of RTWI's weights (0.1 for Thinking models, else 1.0)"),
-        ("--consensus", float, "the share of the weight at which an online vote stops (0.9)"),
-    ):
-        group.add_argument(flag, type=kind, nargs="+" if sweep else None, help=text)
-
-
-def add_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="a folder or Hub id; default: the adapter's base model")
-    parser.add_argument("--tools", nargs="+", help="your own tools, as module:function")
-    parser.add_argument("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU")
-    parser.add_argument("--backend", choices=get_args(BackendName), help=BACKEND_HELP)
-    parser.add_argument("--vllm-url", help="sample on this vLLM server; ranks share out a list with commas")
-    parser.add_argument("--batch-size", type=positive, help="traces sampled at a time (64)")
-    parser.add_argument("--wave", type=positive, help="traces of one question that a live run samples ahead (8)")
-    parser.add_argument("--seed", type=int, default=0)
-    sampling = parser.add_argument_group("sampling (default: the RTWI paper's, for the model's type)")
-    sampling.add_argument("--temperature", type=float)
-    sampling.add_argument("--top-k", type=int)
-    sampling.add_argument("--top-p", type=float)
-    settings = parser.add_argument_group("settings (default: as saved with the adapter or model)")
-    for item in fields(Settings):
-        flag = "--" + item.name.replace("_", "-")
-        if item.type is bool:
-            settings.add_argument(flag, action=argparse.BooleanOptionalAction)
-        else:
-            settings.add_argument(flag, type=positive if item.type is int else str)

@@ -1,12 +1,15 @@
-import argparse
 import json
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
+from types import GenericAlias
 from typing import Any
 
-from rtwi_train.cli import command_parser
-from rtwi_train.cli.options import add_vote_options, positive
+from rtwi_train.cli.options import parse
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.options import REQUIRED, option, options_of
 from rtwi_train.core.settings import overridden
 from rtwi_train.metrics import table
 from rtwi_train.metrics.measures import Group
@@ -15,20 +18,49 @@ from rtwi_train.rtwi.voting import ABLATIONS, METHODS, Unavailable, Vote, VoteOp
 
 SWEPT = ("budget", "warmup", "alpha", "tau", "consensus")
 ALIASES = {"sc": ["majority"], "ablations": ["majority", *ABLATIONS, "rtwi"]}
+VOTING = [
+    replace(item, type=GenericAlias(list, item.type), flag={**item.flag, "metavar": "X"})
+    if item.name in SWEPT
+    else item
+    for item in options_of(VoteOptions).values()
+]
+
+
+@dataclass
+class VoteCommandOptions:
+    traces: Path = option(REQUIRED, "A trace file.", positional=True, metavar="TRACES")
+    method: Sequence[str] = option(
+        (),
+        "By default RTWI, and each baseline that the file allows.",
+        choices=[*METHODS, *ABLATIONS, *ALIASES],
+        action="extend",
+        type=str.lower,
+    )
+    jsonl: bool = option(False, "Print a line for each question and method.")
+    json: bool = option(False, "Print the whole summary.")
+    by_category: bool = option(False, "Add each category to the tables.")
+
+    def __post_init__(self) -> None:
+        if self.jsonl + self.json + self.by_category > 1:
+            raise InputError("choose one of jsonl, json and by_category")
 
 
 def run(argv: list[str]) -> None:
-    args = _parser().parse_args(argv)
-    methods = args.method and [*dict.fromkeys(each for name in args.method for each in ALIASES.get(name, [name]))]
-    given = {name: list(dict.fromkeys(getattr(args, name) or [None])) for name in SWEPT}
-    points = [dict(zip(SWEPT, values, strict=True)) for values in product(*given.values())]
-    labels = [{name: value for name, value in point.items() if len(given[name]) > 1} for point in points]
+    title = "voting (default: all traces, or as a live run voted; several values make a sweep)"
+    args, given = parse("vote", VoteCommandOptions, argv, {title: VOTING})
+    methods = [*dict.fromkeys(method for name in args.method for method in ALIASES.get(name, [name]))] or None
+    for name in given:
+        if methods and (baseline := name.partition("_")[0]) in METHODS and baseline not in methods:
+            raise InputError(f"--{name.replace('_', '-')} needs --method {baseline}")
+    swept = {name: list(dict.fromkeys(given.get(name) or [None])) for name in SWEPT}
+    points = [dict(zip(SWEPT, values, strict=True)) for values in product(*swept.values())]
+    labels = [{name: value for name, value in point.items() if len(swept[name]) > 1} for point in points]
     tallies: dict[str, list[Tally]] = {}
     try:
         for model, group in model_groups(args.traces):
             if model not in tallies:
-                options = [overridden(group.live or VoteOptions(), vars(args) | point) for point in points]
-                tallies[model] = [Tally(each, methods) for each in options]
+                options = [overridden(group.live or VoteOptions(), given | point) for point in points]
+                tallies[model] = [Tally(point, methods) for point in options]
             for tally, label in zip(tallies[model], labels, strict=True):
                 votes = tally.add(group)
                 for method in votes if args.jsonl else ():
@@ -38,8 +70,8 @@ def run(argv: list[str]) -> None:
     summaries = summarise_models(
         {
             " ".join([model, *(f"{name}={value}" for name, value in label.items())]): tally
-            for model, own in tallies.items()
-            for tally, label in zip(own, labels, strict=True)
+            for model, sweep in tallies.items()
+            for tally, label in zip(sweep, labels, strict=True)
         }
     )
     if args.jsonl:
@@ -63,23 +95,3 @@ def _line(group: Group, method: str, vote: Vote, options: VoteOptions) -> dict[s
         **vote.details,
         "kept": [ballot.trace.idx for ballot in vote.kept],
     }
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = command_parser("vote")
-    parser.add_argument("traces", type=Path, metavar="TRACES", help="a trace file")
-    names = [*METHODS, *ABLATIONS, *ALIASES]
-    parser.add_argument(
-        "--method", nargs="+", action="extend", type=str.lower, choices=names, metavar="NAME",
-        help=f"of {', '.join(names)}; default: RTWI and each baseline that the file allows",
-    )  # fmt: skip
-    output = parser.add_mutually_exclusive_group()
-    output.add_argument("--jsonl", action="store_true", help="print a line for each question and method")
-    output.add_argument("--json", action="store_true", help="print the whole summary")
-    output.add_argument("--by-category", action="store_true", help="add each category to the tables")
-    add_vote_options(parser, "offline, or online for a live run's file", "all", sweep=True)
-    baselines = parser.add_argument_group("baselines")
-    baselines.add_argument("--cisc-temperature", type=float, help="default: 0.2")
-    baselines.add_argument("--deepconf-keep", type=float, help="the share of traces kept: 0.9 is high, 0.1 low (0.9)")
-    baselines.add_argument("--deepconf-window", type=positive, help="in tokens (2048)")
-    return parser

@@ -1,35 +1,62 @@
-"""Reading a YAML config of `key: value` lines."""
+"""Reading a YAML config of `key: value` lines, which may extend another."""
 
-from collections.abc import Collection
-from difflib import get_close_matches
+import re
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import yaml
 
 from rtwi_train.core.errors import InputError
 
+MAX_DEPTH = 8
 
-def take_config(arguments: list[str], keys: Collection[str]) -> tuple[Path | None, dict[str, Any]]:
-    """Removes `[--config] FILE` from a command line, and reads it. An unknown key is an error."""
-    if arguments and not arguments[0].startswith("-"):
-        arguments.insert(0, "--config")
-    if "--config" not in arguments[:-1]:
-        return None, {}
-    at = arguments.index("--config")
-    path = Path(arguments[at + 1])
-    del arguments[at : at + 2]
+
+class Entry(NamedTuple):
+    value: object
+    source: str  # the file and line, or the flag
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-5 as a number, which PyYAML leaves as text."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d[eE][-+]?\d+$"), "-+.0123456789")
+
+
+def read_config(path: Path, depth: int = 1) -> dict[str, Entry]:
+    """A file's entries, over those of the file that its `extends` names relative to it."""
+    entries = _read_file(path)
+    if "extends" not in entries:
+        return entries
+    name, source = entries.pop("extends")
+    if not isinstance(name, str) or not (path.parent / name).is_file():
+        raise InputError(f"{source}: extends must name one file, relative to {path.parent}/, not {name!r:.100}")
+    if depth == MAX_DEPTH:
+        raise InputError(f"{source}: extends {name} makes a circle, or a chain of more than {MAX_DEPTH} files")
+    return read_config(path.parent / name, depth + 1) | entries
+
+
+def _read_file(path: Path) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
     try:
         with path.open("rb") as file:
-            values = yaml.safe_load(file)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except (yaml.YAMLError, RecursionError) as error:
+            root = yaml.compose(file, _Loader)
+        if not isinstance(root, yaml.MappingNode):
+            raise InputError("expected lines of `key: value`")
+        for key, node in root.value:
+            name = str(key.value).replace("-", "_")
+            if name in entries:
+                raise InputError(f"{name} is set twice, the second time on line {key.start_mark.line + 1}")
+            value = [*map(_value, node.value)] if isinstance(node, yaml.SequenceNode) else _value(node)
+            entries[name] = Entry(value, f"{path}, line {key.start_mark.line + 1}")
+    except (OSError, InputError) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', error)}") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{path}: not valid YAML: {error}") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{path}: expected lines of `key: value`")
-    for key in values:
-        if key not in keys:
-            hint = "".join(f"; did you mean {name}?" for name in get_close_matches(str(key).lower(), keys, 1))
-            raise InputError(f"{path}: unknown key {key!r}{hint}")
-    return path, values
+    return entries
+
+
+def _value(node: yaml.Node) -> object:
+    """Plain values stay text, as on the command line, for YAML would make `no` false and `010` eight."""
+    is_plain = isinstance(node, yaml.ScalarNode) and node.tag.endswith((":bool", ":int", ":float", ":timestamp"))
+    return node.value if is_plain else _Loader("").construct_document(node)

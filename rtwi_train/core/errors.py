@@ -1,6 +1,9 @@
 """The ways that a command ends early on purpose."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -12,6 +15,16 @@ class Terminated(SystemExit):
 
     def __init__(self) -> None:
         super().__init__(143)
+
+
+@contextmanager
+def exiting_on_error(prog: str | None = None) -> Iterator[None]:
+    """Around a command or script: bad input ends it with a message and status 2, not with a traceback."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        print(f"{prog or Path(sys.argv[0]).name}: error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
 
 
 def refuse_changes(old: Mapping[str, object], new: Mapping[str, object], problem: str) -> None:

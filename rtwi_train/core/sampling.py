@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from rtwi_train.core.errors import InputError
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from rtwi_train.core.options import check, option, refuse_unused
 from rtwi_train.core.plugins import Function
+from rtwi_train.core.settings import DTYPES
 
 BackendName = Literal["auto", "shared_prefix", "plain"]
 BACKEND_HELP = "How the model is run. auto takes the fastest that fits the model."
@@ -13,21 +16,25 @@ BACKEND_HELP = "How the model is run. auto takes the fastest that fits the model
 
 @dataclass(frozen=True)
 class Sampling:
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
+    temperature: PositiveFloat = option(1.0, "Divides the logits.")
+    top_k: NonNegativeInt = option(0, "Draw from this many likeliest tokens. 0 is all, and 1 is greedy.")
+    top_p: Annotated[float, Field(gt=0, le=1)] = option(1.0, "Draw from the likeliest tokens that sum to this.")
 
     def __post_init__(self) -> None:
-        if not (self.temperature > 0 and self.top_k >= 0 and 0 < self.top_p <= 1):
-            raise InputError("sampling needs temperature > 0, top_k >= 0 and 0 < top_p <= 1; top_k 1 is greedy")
+        check(self)
 
 
 @dataclass(frozen=True)
 class SamplerOptions:
-    batch_size: int = 64
-    wave: int = 8  # traces of one question that a live run samples ahead
-    dtype: str | None = None
-    tools: Sequence[str | Function] = ()
-    vllm_url: str | None = None
-    backend: BackendName = "auto"
+    batch_size: PositiveInt = option(64, "Traces sampled at a time.")
+    wave: PositiveInt = option(8, "Traces of one question that an online run samples ahead.")
+    dtype: str | None = option(None, "The weights' type; by default bfloat16 on a GPU.", choices=DTYPES)
+    tools: Sequence[str | Function] = option((), "Your own tools, as module:function.")
+    vllm_url: str | None = option(None, "Sample on this vLLM server. Ranks share out a list with commas.")
+    backend: BackendName = option("auto", BACKEND_HELP, choices=get_args(BackendName))
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of settings and sampling options, by name
+
+    def __post_init__(self) -> None:
+        check(self)
+        if self.vllm_url:
+            refuse_unused(self, ["backend"], "a model that runs here, not on vllm_url")

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
+
+from pydantic import PositiveInt
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import read_json, replacing
+from rtwi_train.core.options import check, option
 
 Options = TypeVar("Options", bound=Any)
 
@@ -24,24 +27,20 @@ SYSTEM_PROMPT = (
 
 @dataclass(frozen=True)
 class Settings:
-    system_prompt: str = SYSTEM_PROMPT
-    describe_tools: bool = True  # a cold-started model can do without the schemas in its prompt
-    min_pixels: int = 256 * 256  # of the overview
-    max_pixels: int = 2048 * 2048
-    crop_min_pixels: int = 512 * 512
-    crop_max_pixels: int = 1024 * 1024
-    max_turns: int = 6
-    max_turn_tokens: int = 8192
-    max_completion_length: int = 8192  # everything after the prompt, observations included
-    max_cycles: int = 1  # of thinking and answering, that a trace may ask for
-    min_cycles: int = 1  # that it is prompted through, asking or not
+    system_prompt: str = option(SYSTEM_PROMPT, "The system prompt.")
+    describe_tools: bool = option(True, "Put the tools' schemas in the prompt. A cold-started model can do without.")
+    min_pixels: PositiveInt = option(256 * 256, "Overviews of a smaller area are enlarged.")
+    max_pixels: PositiveInt = option(2048 * 2048, "Overviews of a larger area are reduced.")
+    crop_min_pixels: PositiveInt = option(512 * 512, "Crops of a smaller area are enlarged.")
+    crop_max_pixels: PositiveInt = option(1024 * 1024, "Crops of a larger area are reduced.")
+    max_turns: PositiveInt = option(6, "Turns in a trace, the answer's included.")
+    max_turn_tokens: PositiveInt = option(8192, "Sampled tokens in a turn.")
+    max_completion_length: PositiveInt = option(8192, "Tokens after the prompt, observations included.")
+    max_cycles: PositiveInt = option(1, "Think-answer cycles that a trace may ask for.")
+    min_cycles: PositiveInt = option(1, "Cycles that a trace is prompted through, whether it asks or not.")
 
     def __post_init__(self) -> None:
-        for item in fields(self):
-            value, kind = getattr(self, item.name), cast(type, item.type)
-            if type(value) is not kind or (type(value) is int and value < 1):
-                wanted = {int: "a whole number above 0", bool: "true or false", str: "text"}[kind]
-                raise InputError(f"{item.name} must be {wanted}, not {value!r}")
+        check(self)
 
 
 def overridden(defaults: Options, given: Mapping[str, Any]) -> Options:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 from peft import PeftModel
 from transformers import AutoModelForImageTextToText
 
@@ -14,10 +13,14 @@ import tiny
 from launching import ROOT
 from rtwi_train import ColdStartConfig, ColdStartTrainer, RTWIConfig, RTWITrainer
 from rtwi_train.cli import main
+from rtwi_train.core.config_files import read_config
+from rtwi_train.data import load_questions
 from rtwi_train.data.benchmarks import BENCHMARKS
 from rtwi_train.training.parsing import parse_config
 
-TRAINING = sorted(path for path in ROOT.glob("configs/*/*.yaml") if path.parent.name not in ("accelerate", "eval"))
+TRAINING = sorted(
+    path for path in ROOT.glob("configs/*/*.yaml") if path.parent.name not in ("accelerate", "base", "eval")
+)
 SMALL = ["max_pixels", "16384", "crop_max_pixels", "4096", "max_turn_tokens", "3"]
 
 
@@ -31,18 +34,30 @@ def flags(*pairs):
     return [f"--{word}" if at % 2 == 0 else word for at, word in enumerate(pairs)]
 
 
+def values_of(path):
+    return {name: entry.value for name, entry in read_config(path).items()}
+
+
 def label(path):
     return f"{path.parent.name}/{path.stem}"
+
+
+@pytest.mark.parametrize("path", TRAINING, ids=label)
+def test_every_training_config_names_data_that_can_be_read_and_no_judge(path, tmp_path, monkeypatch):
+    """The SmolVLM configs read the user's own `photos` folder, which is made here."""
+    monkeypatch.chdir(tmp_path)
+    Path("photos").mkdir()
+    tiny.write_questions(Path("photos/questions.jsonl"), tiny.questions(2))
+    written = values_of(path)
+    for source in filter(None, [written["data"], written.get("eval_data")]):
+        assert source in BENCHMARKS or load_questions(source)
+    assert not {"judge_url", "judge_model"} & written.keys()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", TRAINING, ids=label)
 def test_every_training_config_runs_a_step_with_a_tiny_model_of_its_family(path, project, folders, judge_server):
-    written, model = yaml.safe_load(path.read_text()), stand_in_for(path, folders)
-    assert all(
-        written.get(key, "vstar").split(":")[0] in [*BENCHMARKS, "signs"] or "smolvlm" in str(path)
-        for key in ("data", "eval_data")
-    )
+    written, model = values_of(path), stand_in_for(path, folders)
     tiny.write_questions(Path("questions.jsonl"), tiny.questions(8))
     own = ["model_name_or_path", model, "data", "questions.jsonl", "max_steps", "1", "warmup_steps", "0", *SMALL]
     if "adapter" in written:
@@ -50,6 +65,7 @@ def test_every_training_config_runs_a_step_with_a_tiny_model_of_its_family(path,
         own += ["adapter", "start"]
     if "eval_data" in written:
         own += ["eval_data", "questions.jsonl", "eval_limit", "1", "eval_steps", "1", "judge_url", judge_server.url]
+        own += ["judge_model", "any"]
     if path.stem == "sft":
         trainer = ColdStartTrainer(
             args=parse_config(
@@ -67,7 +83,7 @@ def test_every_training_config_runs_a_step_with_a_tiny_model_of_its_family(path,
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/eval/*.yaml")), ids=label)
 def test_every_evaluation_config_runs_with_a_tiny_model_of_its_family(path, project, folders, judge_server):
-    written = yaml.safe_load(path.read_text())
+    written = values_of(path)
     assert set(written["data"]) <= set(BENCHMARKS)
     own = flags("model", stand_in_for(path, folders), "limit", "1", "judge-url", judge_server.url, "judge-model", "any")
     main(
@@ -90,7 +106,7 @@ def test_every_evaluation_config_runs_with_a_tiny_model_of_its_family(path, proj
     ("text", "cause"),
     [
         ("budgets: 3", "unknown key 'budgets'; did you mean budget"),
-        ("budget: 0", "e.yaml: argument --budget"),
+        ("budget: 0", "e.yaml, line 1: budget must be greater than 0, not '0'"),
         ("", "key: value"),
     ],
 )

@@ -1,9 +1,15 @@
+import subprocess
+import sys
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import pytest
+import yaml
+from trl import GRPOConfig
 
 import tiny
-from rtwi_train import ColdStartConfig, InputError, RTWIConfig, RTWITrainer
+from launching import ROOT
+from rtwi_train import ColdStartConfig, InputError, RTAPConfig, RTWIConfig, RTWITrainer
 from rtwi_train.training.parsing import parse_config
 
 
@@ -42,19 +48,19 @@ def test_defaults():
         ("", "key: value"),
         ("max_turns: 2.5", "max_turns must be a whole number"),
         ("use_peft: 3", "use_peft must be true or false"),
-        ("tools: mine:tool", "tools must be a list"),
-        ("shaping: strong", "agreement, bonus, none"),
-        ("loss_type: ppo", "loss_type must be one of"),
-        ("scale_rewards: batch", "none, group"),
+        ("tools: {mine: tool}", "tools must be a list"),
+        ("shaping: strong", "'agreement', 'bonus', 'none'"),
+        ("loss_type: ppo", "loss_type must be 'grpo'"),
+        ("scale_rewards: batch", "'none' or 'group'"),
         ("top_p: 0.9", "biases the gradient"),
         ("top_k: 20", "biases the gradient"),
-        ("temperature: 0", "temperature must be above 0"),
+        ("temperature: 0", "temperature must be greater than 0"),
         ("use_vllm: true\nvllm_mode: colocate", "vllm_mode is not supported"),
         ("use_vllm: true\ntemperature: 0.7", "needs temperature 1"),
         ("use_vllm: true\ntrain_vision: true", "would ignore LoRA on the vision tower"),
         ("use_vllm: true\nuse_peft: false", "use_vllm needs use_peft"),
         ("vllm_server_base_url: http://me:secret@localhost", "put its key in VLLM_API_KEY"),
-        ("max_refills: -1", "max_refills must be a whole number"),
+        ("max_refills: -1", "max_refills must be greater than or equal to 0"),
         ("trust_remote_code: true", "trust_remote_code is not supported"),
         ("entropy_coef: 0.1", "entropy_coef is not supported"),
         ("top_entropy_quantile: 0.2", "top_entropy_quantile is not supported"),
@@ -67,6 +73,103 @@ def test_defaults():
 def test_refusals(text, cause):
     with pytest.raises(InputError, match=cause):
         parse(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("learning_rate: -0.001", "learning_rate: .nan", "max_steps: 2.5", "max_steps: 0", "max_steps: true"),
+        *("beta: -1", "mining_weight: .inf", "reward_weights: [.nan]", "seed: -1", "adam_beta2: 1.0", "epsilon: -0.2"),
+        *("num_train_epochs: 0", "save_steps: -5", "num_generations: 1", "optim: adam", "log_level: loud"),
+        *("save_strategy: often", "max_grad_norm: -1", "fp16: maybe", "lora_r: 0", "backend: fast", "max_pixels: 0"),
+        *("lr_scheduler_kwargs: '{a'", "lr_scheduler_kwargs: {nonsense: 1}", "lr_scheduler_type: warmup_stable_decay"),
+        # Each of these would be ignored.
+        *("lora_r: 8\nuse_peft: false", "judge_model: a", "judge_model: a\njudge_url: none", "eval_limit: 5"),
+        *("eval_budget: 2", "eval_columns: [a=b]", "vllm_server_timeout: 5", "sapo_temperature_pos: 2"),
+        *("delta: 2\nloss_type: cispo", "sync_ref_model: true\nbeta: 0.1", "trace_groups: 2\ntrace_steps: 0"),
+        *("warmup_steps: 5\nlr_scheduler_type: constant", "adam_beta1: 0.8\noptim: sgd", "bf16_full_eval: true"),
+    ],
+)
+def test_a_bad_option_is_named_from_a_file_and_from_python(text):
+    name = text.partition(":")[0]
+    with pytest.raises(InputError, match=f"^config.yaml, line 1: .*{name}"):
+        parse(text)
+    with pytest.raises(InputError, match=name):
+        RTWIConfig(**yaml.safe_load(text))
+
+
+def test_the_other_configs_refuse_what_they_would_ignore():
+    with pytest.raises(InputError, match="confidence_samples needs confidence: generator"):
+        RTAPConfig(confidence="reliability", confidence_samples=4)
+    with pytest.raises(InputError, match="eval_steps needs GRPO"):
+        ColdStartConfig(eval_steps=5)
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "name", "value"),
+    [
+        ("save_strategy: no", [], "save_strategy", "no"),
+        ("scale_rewards: false", [], "scale_rewards", "none"),
+        ("fsdp: false\ninclude_num_input_tokens_seen: no", [], "fsdp_plugin_args", None),
+        ("resume_from_checkpoint: false", [], "resume_from_checkpoint", False),
+        ("vllm_importance_sampling_clip_max: null\nvllm_importance_sampling_correction: false", [], "use_vllm", False),
+        (
+            "seed: 1",
+            ["--lr-scheduler-type=cosine", "--lr_scheduler_kwargs", '{"num_cycles": 2}'],
+            "lr_scheduler_kwargs",
+            {"num_cycles": 2},
+        ),
+        ("seed: 1", ["--no-use-peft"], "learning_rate", 1e-6),
+        ("seed: 1", ["--report_to", "none"], "report_to", []),
+        ("seed: 1", ["--reward_weights", "1", "-0.5"], "reward_weights", [1, -0.5]),
+    ],
+)
+def test_the_spellings_of_transformers_and_trl(text, arguments, name, value):
+    assert getattr(parse(text, *arguments), name) == value
+
+
+def test_trl_s_defaults_change_only_where_the_manual_says():
+    ours = {item.name: item.default for item in fields(RTWIConfig)}
+    assert {item.name for item in fields(GRPOConfig) if ours[item.name] != item.default} == {
+        *("output_dir", "learning_rate", "disable_dropout", "max_completion_length", "scale_rewards", "vllm_mode"),
+        *("vllm_server_base_url", "vllm_importance_sampling_mode"),
+    }
+    assert RTWIConfig(Path("a")).output_dir == "a"
+
+
+def test_a_recipe_can_add_options_of_its_own():
+    @dataclass
+    class Mine(RTWIConfig):
+        bonus: "float" = 0.0
+
+    assert parse_config(Mine, ["--bonus", "1e-2"]).bonus == 0.01
+
+
+@pytest.mark.parametrize("kind", [ColdStartConfig, RTWIConfig, RTAPConfig])
+def test_the_help_fits_a_screen_and_leads_to_the_rest(kind, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    shown = []
+    for flag in ("--help", "--help-all"):
+        with pytest.raises(SystemExit):
+            parse_config(kind, [flag])
+        shown.append(capsys.readouterr().out)
+    assert len(shown[0].splitlines()) <= 30 and "--help-all" in shown[0] and "--adam_beta1" not in shown[0]
+    assert shown[1].index("--lora_alpha") < shown[1].index("--max_turns") < shown[1].index("--adam_beta1")
+    assert "--torch_compile" not in shown[1]
+
+
+@pytest.mark.slow
+def test_a_recipe_ends_on_bad_input_without_a_traceback():
+    command = [sys.executable, ROOT / "recipes/grpo.py", "--data", "missing.jsonl"]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.returncode == 2 and "grpo.py: error: missing.jsonl" in ended.stderr and "Traceback" not in ended.stderr
+
+
+def test_a_script_s_own_command_line_is_refused_with_a_message(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["mine.py", "--beta", "-1"])
+    with pytest.raises(SystemExit):
+        parse_config(RTWIConfig)
+    assert capsys.readouterr().err == "mine.py: error: --beta: beta must be greater than or equal to 0, not '-1'\n"
 
 
 def test_several_gpus_in_one_process_are_refused(monkeypatch):

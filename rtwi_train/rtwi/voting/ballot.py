@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from pydantic import PositiveFloat, PositiveInt
 
 from rtwi_train.core.errors import InputError
+from rtwi_train.core.options import Share, check, option
 from rtwi_train.core.trace import Trace
 from rtwi_train.grading import is_correct, normalise
 from rtwi_train.rtwi.reliability import Stages
@@ -17,25 +19,18 @@ class Unavailable(InputError):
 
 @dataclass(frozen=True)
 class VoteOptions:
-    mode: str = "offline"
-    budget: int | None = None  # None: every trace that there is
-    warmup: int = 8
-    alpha: float = 0.4
-    tau: float | None = None  # None: 0.1 for Thinking models and 1.0 otherwise
-    consensus: float = 0.9
-    cisc_temperature: float = 0.2
-    deepconf_keep: float = 0.9
-    deepconf_window: int = 2048
+    mode: str = option("offline", "An online vote stops once the traces agree.", choices=("offline", "online"))
+    budget: PositiveInt | None = option(None, "Traces for each question.")  # None: every trace that there is
+    warmup: PositiveInt = option(8, "Traces that calibrate an online vote.")
+    alpha: Share = option(0.4, "The share of traces that each of RTWI's filters drops.")
+    tau: PositiveFloat | None = option(None, "The temperature of RTWI's weights: 0.1 for Thinking models, else 1.")
+    consensus: Share = option(0.9, "The share of the weight at which an online vote stops.")
+    cisc_temperature: PositiveFloat = option(0.2, "The temperature of CISC's weights.")
+    deepconf_keep: Share = option(0.9, "The share of traces that DeepConf keeps: 0.9 is its high, 0.1 its low.")
+    deepconf_window: PositiveInt = option(2048, "Tokens over which DeepConf averages confidence.")
 
     def __post_init__(self) -> None:
-        if self.mode not in ("offline", "online"):
-            raise InputError(f"mode must be offline or online, not {self.mode!r}")
-        for name in ("alpha", "consensus", "deepconf_keep"):
-            if not 0 <= getattr(self, name) <= 1:
-                raise InputError(f"{name} must be from 0 to 1, not {getattr(self, name)}")
-        for name in ("budget", "warmup", "tau", "cisc_temperature", "deepconf_window"):
-            if getattr(self, name) is not None and not getattr(self, name) > 0:
-                raise InputError(f"{name} must be above 0, not {getattr(self, name)}")
+        check(self)
 
 
 class Ballot:

@@ -1,0 +1,86 @@
+"""Which of transformers' and trl's options are honoured, and the values that they may have."""
+
+import json
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from transformers import IntervalStrategy, SchedulerType, TrainingArguments
+from transformers.trainer_utils import HubStrategy, SaveStrategy
+from transformers.training_args import OptimizerNames
+from trl import GRPOConfig
+
+from rtwi_train.core.options import Seed, Share
+
+SAPO = ("sapo_temperature_neg", "sapo_temperature_pos")
+VESPO = ("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg")
+VLLM = (
+    *("vllm_server_base_url", "vllm_server_timeout"),
+    *(f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_min", "clip_max")),
+)
+EVALUATION = ("eval_strategy", "eval_on_start", "do_eval", "eval_steps", "eval_delay")
+
+_HONOURED_GRPO_OPTIONS = {
+    *("num_generations", "max_completion_length", "generation_batch_size", "steps_per_generation", "num_iterations"),
+    *("temperature", "shuffle_dataset", "disable_dropout", "reward_weights", "scale_rewards"),
+    *("loss_type", "epsilon", "epsilon_high", "delta", "importance_sampling_level", "mask_truncated_completions"),
+    *("beta", "use_bias_correction_kl", "sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
+    *("use_vllm", *VLLM, *SAPO, *VESPO),
+}
+LIBRARY_OPTIONS = {item.name for item in fields(GRPOConfig)}
+_ADDED_BY_GRPO = LIBRARY_OPTIONS - {item.name for item in fields(TrainingArguments)}
+# These must stay at their defaults. So must any option that trl adds later.
+REFUSED = {
+    *("do_predict", "load_best_model_at_end", "auto_find_batch_size", "enable_jit_checkpoint", "label_names"),
+    *("label_smoothing_factor", "neftune_noise_alpha", "use_liger_kernel", "liger_kernel_config", "torch_compile"),
+    *("torch_compile_backend", "torch_compile_mode", "fsdp", "fsdp_config", "parallelism_config"),
+    *("remove_unused_columns", "train_sampling_strategy", "length_column_name", "include_num_input_tokens_seen"),
+    # These belong to transformers' evaluation loop, which never runs.
+    *("per_device_eval_batch_size", "eval_accumulation_steps", "eval_do_concat_batches", "eval_use_gather_object"),
+    *("prediction_loss_only", "include_for_metrics", "batch_eval_metrics", "bf16_full_eval", "fp16_full_eval"),
+    *(_ADDED_BY_GRPO - _HONOURED_GRPO_OPTIONS),
+}
+
+
+def _json_object(text: str) -> str:
+    """transformers reads the text itself, but its errors name no option."""
+    try:
+        if text.startswith("{") and json.loads(text) is not None:
+            return text
+    except ValueError:
+        pass
+    raise ValueError("should be a mapping, or a JSON object")
+
+
+_Keywords = Annotated[str, AfterValidator(_json_object)] | dict[str, Any] | None
+_SwitchOrText = Annotated[bool | str | None, Field(union_mode="left_to_right")]
+_BelowOne = Annotated[float, Field(ge=0, lt=1)]
+
+# Stricter types than the libraries declare. The other options are checked against the libraries' own.
+NARROWED: dict[str, Any] = {
+    **dict.fromkeys(("num_iterations", "ref_model_sync_steps", "ddp_timeout"), PositiveInt),
+    **dict.fromkeys(("generation_batch_size", "steps_per_generation", "torch_empty_cache_steps"), PositiveInt | None),
+    **dict.fromkeys(("ddp_bucket_cap_mb", "dataloader_prefetch_factor"), PositiveInt | None),
+    **dict.fromkeys(("temperature", "adam_epsilon", "vllm_server_timeout", *SAPO), PositiveFloat),
+    **dict.fromkeys(("epsilon_high", "delta", "vllm_importance_sampling_clip_max"), PositiveFloat | None),
+    **dict.fromkeys(("warmup_steps", "weight_decay", "max_grad_norm", "eval_delay", "epsilon"), NonNegativeFloat),
+    **dict.fromkeys(("beta", *VESPO), NonNegativeFloat),
+    **dict.fromkeys(("eval_steps", "vllm_importance_sampling_clip_min"), NonNegativeFloat | None),
+    **dict.fromkeys(("adam_beta1", "adam_beta2"), _BelowOne),
+    **dict.fromkeys(("eval_strategy", "logging_strategy"), IntervalStrategy),
+    **dict.fromkeys(("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"), _Keywords),
+    **dict.fromkeys(("resume_from_checkpoint", "trackio_static_space_id"), _SwitchOrText),
+    "gradient_accumulation_steps": PositiveInt,
+    "dataloader_num_workers": NonNegativeInt,
+    "save_total_limit": NonNegativeInt | None,
+    "ref_model_mixup_alpha": Share,
+    "seed": Seed,
+    "data_seed": Seed | None,
+    "save_strategy": SaveStrategy,
+    "hub_strategy": HubStrategy,
+    "optim": OptimizerNames,
+    "lr_scheduler_type": SchedulerType,
+    "lr_scheduler_kwargs": _Keywords,
+    "importance_sampling_level": Literal["token", "sequence"],
+    "accelerator_config": Any,  # also an AcceleratorConfig, which transformers checks
+}
