@@ -94,7 +94,7 @@ class RunOptions(_SettingOverrides, TrainingArguments):
         """Refuses options that would be ignored. It sees them as they were given."""
         for name, item in options_of(type(self)).items():
             value = getattr(self, name)
-            is_off = value in (False, "false") and item.default in (None, "no")
+            is_off = value is False and item.default in (None, "no")
             if name in inherited.REFUSED and value != item.default and not is_off:
                 raise InputError(f"{name} is not supported by rtwi-train; remove it (it is {value!r})")
         if self.max_steps == 0:

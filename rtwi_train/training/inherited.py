@@ -70,6 +70,7 @@ NARROWED: dict[str, Any] = {
     **dict.fromkeys(("eval_strategy", "logging_strategy"), IntervalStrategy),
     **dict.fromkeys(("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"), _Keywords),
     **dict.fromkeys(("resume_from_checkpoint", "trackio_static_space_id"), _SwitchOrText),
+    **dict.fromkeys(("fsdp", "include_num_input_tokens_seen"), _SwitchOrText),
     "gradient_accumulation_steps": PositiveInt,
     "dataloader_num_workers": NonNegativeInt,
     "save_total_limit": NonNegativeInt | None,

@@ -112,7 +112,7 @@ def test_the_other_configs_refuse_what_they_would_ignore():
         ("scale_rewards: false", [], "scale_rewards", "none"),
         ("fsdp: false\ninclude_num_input_tokens_seen: no", [], "fsdp_plugin_args", None),
         ("resume_from_checkpoint: false", [], "resume_from_checkpoint", False),
-        ("vllm_importance_sampling_clip_max: null\nvllm_importance_sampling_correction: false", [], "use_vllm", False),
+        ("lora_r: null", [], "lora_r", None),
         (
             "seed: 1",
             ["--lr-scheduler-type=cosine", "--lr_scheduler_kwargs", '{"num_cycles": 2}'],
