@@ -1,14 +1,19 @@
 """Short digests that tell whether a continued run still has the same weights and questions."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import is_dataclass
+from itertools import chain, islice
 from pathlib import Path
 
+from rtwi_train.core.errors import InputError
 from rtwi_train.core.question import Question
 from rtwi_train.data.images import Encoded, question_image
 
 SAMPLES, SAMPLE_BYTES = 256, 4096
+IMAGE_SAMPLES = 32
 
 
 def weights_digest(name: str) -> str | None:
@@ -19,6 +24,31 @@ def weights_digest(name: str) -> str | None:
 
 def questions_digest(questions: Sequence[Question]) -> str:
     return _digest(part for question in questions for part in _parts(question))
+
+
+def file_digest(path: Path) -> str:
+    """Of a file's size and samples of its content."""
+    return _digest([b"%d" % path.stat().st_size, *_samples(path)])
+
+
+def rows_digest(questions: Iterable[Question], turns: Iterable[str] = ()) -> str:
+    """Of every row's text and the name of its image file, and of any demonstrated turns. No image is opened."""
+    rows = (
+        [row.id, row.text, row.answer, row.boxes, row.free_text, isinstance(row.image, Path) and row.image.name]
+        for row in questions
+    )
+    return _digest(repr(part).encode() for part in chain(rows, turns))
+
+
+def image_samples(questions: Sequence[Question]) -> dict[str, str]:
+    """Digests of evenly spaced rows with their images. A damaged image is left out, so that it may be repaired."""
+    digests = {}
+    for question in questions[:: math.ceil(len(questions) / IMAGE_SAMPLES)]:
+        with suppress(InputError):
+            if isinstance(question.image, Path | Encoded):
+                question_image(question)
+            digests[f"the image of question {question.id!r}"] = _digest(islice(_parts(question), 1, None))
+    return digests
 
 
 def _parts(question: Question) -> Iterable[bytes]:

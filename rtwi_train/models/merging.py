@@ -1,8 +1,8 @@
 """Folding a LoRA adapter into its base model."""
 
-import os
 import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -15,9 +15,11 @@ from rtwi_train.models.loading import base_model_of, load_adapter, load_family, 
 
 @torch.no_grad()
 def merge(adapter: str, model: str | None, out: Path, dtype: str) -> float:
-    """Returns how large rounding to bfloat16 is beside the adapter's change, as a ratio of norms."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} is not empty; choose another folder")
+    """Saves the merged model in `out`, a new or empty folder.
+
+    Returns how large rounding to bfloat16 is beside the adapter's change, as a ratio of norms.
+    """
+    _refuse_contents(out)
     base = base_model_of(adapter)
     name = model or base
     family = load_family(name)
@@ -27,13 +29,18 @@ def merge(adapter: str, model: str | None, out: Path, dtype: str) -> float:
     merged = adapted.merge_and_unload(safe_merge=True)
     weights = (layer.get_base_layer().weight for layer in layers)
     rounding = sum(float((weight - weight.bfloat16()).square().sum()) for weight in weights)
-    draft = out.resolve().with_name(f".{out.resolve().name}.{os.getpid()}")
-    try:
+    out.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".merging-", dir=out) as draft:
         merged.to(getattr(torch, dtype)).save_pretrained(draft)
         family.processor.save_pretrained(draft)
         if settings := find_settings(adapter, name):
-            shutil.copyfile(settings, draft / FILE_NAME)
-        publish(draft, out)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+            shutil.copyfile(settings, Path(draft, FILE_NAME))
+        _refuse_contents(out)  # the user may have put something there meanwhile
+        for path in sorted(Path(draft).iterdir(), key=lambda path: path.name == "config.json"):
+            publish(path, out / path.name)  # the config goes last: without it, nothing loads half a model
     return (rounding / change) ** 0.5 if change else 0.0
+
+
+def _refuse_contents(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(not path.name.startswith(".merging-") for path in out.iterdir())):
+        raise InputError(f"{out} is not empty; choose another folder")

@@ -1,5 +1,6 @@
 """A run's folder. Whatever has a name there is whole: saves are written aside, and renamed when they are done."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,29 +10,30 @@ from safetensors import SafetensorError
 
 from rtwi_train.backends import ranks
 from rtwi_train.core.errors import InputError
-from rtwi_train.core.files import checkpoints_with, publish
+from rtwi_train.training.ownership import SETTINGS, STATE, is_untouched, publish_save
 
 DRAFTS = ".saving"
-STATE = "trainer_state.json"
 
 
 def checkpoint_to_resume(folder: Path, resume: str | bool | None) -> str | None:
     """Also refuses to write over another run, or over a later part of this one."""
-    whole = checkpoints_with(folder, STATE)
-    if resume in ("latest", "auto", "true", True) and whole:
-        return str(whole[-1])
-    if resume in ("latest", "true", True):
+    numbered = _numbered(folder)
+    latest = next(filter(_is_whole, reversed(numbered)), None)
+    if resume in ("latest", "true", True) and not latest:
         raise InputError(f"{folder} has no whole checkpoint to resume from")
-    checkpoint = Path(str(resume)) if resume and resume != "auto" else None
-    if checkpoint and not (checkpoint / STATE).exists():
+    checkpoint = latest if resume in ("latest", "auto", "true", True) else Path(str(resume)) if resume else None
+    if checkpoint and not _is_whole(checkpoint):
         raise InputError(f"{checkpoint} is not a whole checkpoint")
-    occupied = any(next(folder.glob(pattern), None) for pattern in ("checkpoint-*", "*.safetensors"))
-    if occupied and not (checkpoint and checkpoint.resolve().parent == folder.resolve()):
+    if checkpoint and checkpoint.resolve().parent == folder.resolve():
+        if numbered and numbered[-1].resolve() != checkpoint.resolve():
+            raise InputError(
+                f"going on from {checkpoint} would write over {numbered[-1].name}; choose another output_dir"
+            )
+    elif found := [*numbered, *folder.glob("*.safetensors")]:
         raise InputError(
-            f"{folder} already holds a run. Choose another output_dir, or continue with --resume_from_checkpoint latest"
+            f"{folder} already holds a run ({found[0].name}). Choose another output_dir, "
+            "or continue with --resume_from_checkpoint latest"
         )
-    if checkpoint and whole and checkpoint.resolve() != whole[-1].resolve():
-        raise InputError(f"going on from {checkpoint} would write over {whole[-1].name}; choose another output_dir")
     return str(checkpoint) if checkpoint else None
 
 
@@ -42,17 +44,13 @@ def saving(folder: Path, is_writer: bool) -> Iterator[Path]:
     try:
         with ranks.together():
             if is_writer:
-                shutil.rmtree(drafts, ignore_errors=True)  # of a save that was killed
+                shutil.rmtree(drafts, ignore_errors=True)  # left by a save that was killed
                 drafts.mkdir(parents=True, exist_ok=True)
         with ranks.together(ranks.BRIEFLY):
             yield drafts
         with ranks.together():
             if is_writer:
-                # Weights go last, so that a folder with weights has everything.
-                for draft in sorted(drafts.iterdir(), key=lambda path: path.suffix == ".safetensors"):
-                    if draft.is_dir():
-                        _set_aside(folder / draft.name)
-                    publish(draft, folder / draft.name)
+                publish_save(drafts, folder)
     except (OSError, RuntimeError, SafetensorError) as error:
         free = f" ({shutil.disk_usage(folder).free / 1e6:,.0f} MB are free)" if folder.exists() else ""
         reason = " ".join(str(error).split())[:300]
@@ -63,13 +61,19 @@ def saving(folder: Path, is_writer: bool) -> Iterator[Path]:
 
 
 def keep_latest(folder: Path, count: int) -> None:
-    for checkpoint in checkpoints_with(folder, STATE)[:-count]:
-        _set_aside(checkpoint)
-    shutil.rmtree(folder / DRAFTS, ignore_errors=True)
+    """Deletes older checkpoints, except those in which the user has added or edited a file."""
+    checkpoints = list(filter(_is_whole, _numbered(folder)))
+    for checkpoint in checkpoints[:-count]:
+        if is_untouched(checkpoint, checkpoints[-1]):
+            shutil.rmtree(checkpoint.rename(folder / DRAFTS))  # renamed first, or half of it would look whole
 
 
-def _set_aside(path: Path) -> None:
-    """Deleting takes time, in which half a checkpoint would look whole."""
-    if path.exists():
-        (path.parent / DRAFTS).mkdir(exist_ok=True)
-        path.rename(path.parent / DRAFTS / f"old-{path.name}")
+def _numbered(folder: Path) -> list[Path]:
+    """Whatever has a checkpoint's name and is not an empty folder, in step order."""
+    named = (path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
+    found = (path for path in named if not path.is_dir() or any(path.iterdir()))
+    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    return (checkpoint / STATE).exists() and (checkpoint / SETTINGS).exists()

@@ -14,7 +14,7 @@ from rtwi_train.core.trace import read_traces
 from rtwi_train.data import DataSource
 from rtwi_train.grading import is_correct, normalise
 from rtwi_train.models.families.base import Family
-from rtwi_train.rollout.cycles import AGAIN
+from rtwi_train.rollout.cycles import AGAIN, asks_again
 from rtwi_train.rollout.episode import Environment, Episode
 from rtwi_train.rollout.tools import MAX_CALLS_A_TURN
 from rtwi_train.rollout.zoom import View, box_for_call
@@ -76,13 +76,15 @@ class Demonstrations:
     def __init__(self, environment: Environment, scripts: list[Script]) -> None:
         # A demonstration is taught whole, whatever the limits on sampling.
         settings = replace(environment.settings, min_cycles=1, max_turns=sys.maxsize, max_completion_length=sys.maxsize)
-        self._environment, self._scripts = replace(environment, settings=settings), scripts
+        self._environment, self.scripts = replace(environment, settings=settings), scripts
+        for script in scripts:
+            _check_turns(environment, script)
 
     def __len__(self) -> int:
-        return len(self._scripts)
+        return len(self.scripts)
 
     def __getitem__(self, index: int) -> Episode:
-        family, script = self._environment.family, self._scripts[index]
+        family, script = self._environment.family, self.scripts[index]
         posed = self._environment.pose(script.question)
         [episode] = posed.episodes(0, 1)
         turns = script.turns or [
@@ -95,6 +97,8 @@ class Demonstrations:
                     f"question {script.question.id!r}: turn {number} of its demonstration does not replay with "
                     f"{family.name} ({episode.trace.stop_reason}). Is the trace from another model family?"
                 )
+        if errors := [error for turn in episode.trace.turns for error in turn.errors]:
+            raise InputError(f"question {script.question.id!r}: a call of its demonstration fails: {errors[0]}")
         return episode
 
     def _replies(self, question: Question, views: list[View]) -> list[str]:
@@ -105,12 +109,34 @@ class Demonstrations:
         looking = [family.write_zooms(boxes)] if boxes else []
         replies, oops, right = [], "", family.write_answer(_gold(question))
         for _ in range(rng.randrange(min(self._environment.settings.max_cycles, 3))):
-            guess = rng.choice([*lettered(question.options)] or [rng.choice(self._scripts).question.answer])
+            guess = rng.choice([*lettered(question.options)] or [rng.choice(self.scripts).question.answer])
             cycle = [family.write_answer(guess)] if rng.random() < 0.5 else [*looking, right]
             replies += [oops + cycle[0], *cycle[1:]]
             replies[-1], oops = replies[-1] + AGAIN, OOPS * (cycle[-1] != right)
         first, *rest = [*looking, right]
         return [*replies, oops + first, *rest]
+
+
+def _check_turns(environment: Environment, script: Script) -> None:
+    """Refuses recorded turns that would not replay. It opens no image and runs no tool, so it can check every row."""
+    family, cycles = environment.family, 1
+    tools = {schema["function"]["name"]: schema["function"]["parameters"] for schema in environment.toolbox.schemas}
+    for number, (text, _) in enumerate(script.turns, 1):
+        place, reply = f"question {script.question.id!r}: turn {number} of its demonstration", family.read_reply(text)
+        calls = family.read_calls(reply)
+        for name, arguments, _ in calls:
+            if not isinstance(name, str) or name not in tools:
+                raise InputError(f"{place} calls {name!r}, which is not among the tools ({', '.join(tools)})")
+            required, known = set(tools[name].get("required", ())), tools[name]["properties"].keys()
+            if not isinstance(arguments, dict) or not required <= arguments.keys() <= known:
+                raise InputError(f"{place} gives {name} {arguments!r:.100}, but it takes {', '.join(known)}")
+        cycles += not calls
+        goes_on = bool(calls) or (asks_again(reply) and cycles <= environment.settings.max_cycles)
+        if goes_on != (number < len(script.turns)):
+            cause = "is the last, yet goes on" if goes_on else "neither calls a known tool nor may start another cycle"
+            raise InputError(
+                f"{place} {cause}. Is the trace from another family than {family.name}, or other max_cycles?"
+            )
 
 
 def _gold(question: Question) -> str:

@@ -2,39 +2,48 @@
 
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.question import Question
 from rtwi_train.metrics.table import printable
 from rtwi_train.rollout.episode import Environment, Episode
+from rtwi_train.training.checkpoints import checkpoint_to_resume
 from rtwi_train.training.config import ColdStartConfig, RTWIConfig, RunOptions
 from rtwi_train.training.demonstrations import Demonstrations, Script, load_scripts
-from rtwi_train.training.preparing import chosen_model, prepare_environment
+from rtwi_train.training.ownership import refuse_users_files
+from rtwi_train.training.preparing import chosen_model, lora_options, prepare_environment
+from rtwi_train.training.resuming import Config, record_of, refuse_changed_run
 from rtwi_train.training.rollouts import connect
 from rtwi_train.training.task import Task
 
+# A dry run for another number of processes has neither the real run's launcher nor, perhaps, its GPUs.
+SET_AT_LAUNCH = ("deepspeed", "the ZeRO stage", "bf16", "generation_batch_size", "steps_per_generation")
+
 
 def describe_run(args: RunOptions, processes: int) -> str:
-    if isinstance(args, RTWIConfig):
-        task = Task(args, None, ())
-        environment = prepare_environment(chosen_model(None, args), args, None, ())
+    """Refuses what a run on this many processes would refuse, and else describes it."""
+    assert isinstance(args, RTWIConfig | ColdStartConfig)
+    data = Task(args, None, ()) if isinstance(args, RTWIConfig) else load_scripts(args, None)
+    environment = prepare_environment(chosen_model(None, args), args, None, ())
+    if isinstance(data, Task):
+        environment.family.check_questions(data.questions + data.eval_questions)
         server = connect(args, environment.family)
-        script = Script(_with_box(environment, task.questions[0]))
-        lines = [*_grpo_arithmetic(args, task, processes), f"Rollouts: {server.url if server else 'transformers'}"]
+        scripts = [Script(_with_box(environment, data.questions[0]))]
+        lines, epoch_steps = _grpo_batches(args, data, processes)
     else:
-        assert isinstance(args, ColdStartConfig)
-        scripts = load_scripts(args, None)
-        environment, script = prepare_environment(chosen_model(None, args), args, None, ()), scripts[0]
-        size = args.per_device_train_batch_size * args.gradient_accumulation_steps * processes
-        lines = [
-            f"Data: {len(scripts):,} demonstrations",
-            f"A step: {size}",
-            _steps(args, math.ceil(len(scripts) / size)),
-        ]
-    family, episode = environment.family, Demonstrations(environment, [script])[0]
+        environment.family.check_questions(script.question for script in data)
+        scripts, size = data, args.per_device_train_batch_size * args.gradient_accumulation_steps * processes
+        lines, epoch_steps = [f"Data: {len(data):,} demonstrations", f"A step: {size}"], math.ceil(len(data) / size)
+    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * epoch_steps)
+    lines.append(f"Steps: {steps:,}, which is {steps / epoch_steps:.2f} epochs of {epoch_steps:,}")
+    if isinstance(data, Task):
+        lines.append(f"Rollouts: {server.url if server else 'transformers'}")
+    if resume := _checked_folder(args, environment, data, processes, steps):
+        lines.append(f"Resumes from {resume}")
+    family, episode = environment.family, Demonstrations(environment, scripts)[0]
     room = min(environment.settings.max_completion_length, family.context_length - len(episode.prompt))
     if isinstance(args, RTWIConfig) and len(episode.suffix) > room:
         raise InputError(
@@ -45,7 +54,7 @@ def describe_run(args: RunOptions, processes: int) -> str:
         [
             f"Model: {family.config.name_or_path} ({family.name}{', Thinking' * family.thinking})",
             *lines,
-            f"A scripted trace of question {script.question.id!r}: {len(episode.prompt):,} tokens of prompt and "
+            f"A scripted trace of question {scripts[0].question.id!r}: {len(episode.prompt):,} tokens of prompt and "
             f"{len(episode.suffix):,} after it. The loss covers what is between ⟦ and ⟧.\n",
             *map(printable, _render(environment, episode).split("\n")),
             "\nAll checks passed. No weights were loaded.",
@@ -53,29 +62,39 @@ def describe_run(args: RunOptions, processes: int) -> str:
     )
 
 
-def _grpo_arithmetic(args: RTWIConfig, task: Task, processes: int) -> Iterator[str]:
+def _checked_folder(
+    args: Config, environment: Environment, data: Task | list[Script], processes: int, steps: int
+) -> str | None:
+    """The checkpoint that the run would resume from, if any."""
+    folder, lora = Path(args.output_dir), lora_options(args)
+    if resume := checkpoint_to_resume(folder, args.resume_from_checkpoint):
+        record = record_of(args, environment, data, lora)
+        record["options"]["the number of processes"] = processes
+        for name in SET_AT_LAUNCH if processes != args.world_size else ():
+            record["options"].pop(name, None)
+        refuse_changed_run(Path(resume), record, args, steps)
+    refuse_users_files(folder, environment.family.processor, lora is not None)
+    return resume
+
+
+def _grpo_batches(args: RTWIConfig, task: Task, processes: int) -> tuple[list[str], int]:
+    """Lines about the data and a batch, and the steps of an epoch."""
     traces = args.per_device_train_batch_size * args.steps_per_generation * processes
     asked, held_out = traces // args.num_generations, len(task.eval_questions)
     if asked > len(task.questions):
         raise InputError(
             f"on {processes} processes a batch takes {asked} questions, and the data has {len(task.questions)}"
         )
-    yield f"Data: {len(task.questions):,} questions" + f", and {held_out:,} for evaluation" * bool(held_out)
-    yield (
+    lines = [
+        f"Data: {len(task.questions):,} questions" + f", and {held_out:,} for evaluation" * bool(held_out),
         f"A batch: {processes} processes x {args.steps_per_generation} micro-batches x "
-        f"{args.per_device_train_batch_size} traces = {traces} traces, of {asked} questions"
-    )
+        f"{args.per_device_train_batch_size} traces = {traces} traces, of {asked} questions",
+    ]
     micro_batches = len(task.questions) // asked * args.steps_per_generation * args.num_iterations
-    yield _steps(args, math.ceil(micro_batches / args.gradient_accumulation_steps))
-
-
-def _steps(args: RTWIConfig | ColdStartConfig, an_epoch: int) -> str:
-    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * an_epoch)
-    return f"Steps: {steps:,}, which is {steps / an_epoch:.2f} epochs of {an_epoch:,}"
+    return lines, math.ceil(micro_batches / args.gradient_accumulation_steps)
 
 
 def _with_box(environment: Environment, question: Question) -> Question:
-    environment.family.check_questions([question])
     corners = [[side / 4 for side in view.box] for view in environment.gallery(question).views]
     return replace(question, boxes=question.boxes[:1] or corners)
 
@@ -83,8 +102,8 @@ def _with_box(environment: Environment, question: Question) -> Question:
 def _render(environment: Environment, episode: Episode) -> str:
     family, sampled = environment.family, set(episode.sampled)
     text = family.tokens.decode(episode.prompt.ids)
-    for own, places in groupby(range(len(episode.suffix)), sampled.__contains__):
+    for is_sampled, places in groupby(range(len(episode.suffix)), sampled.__contains__):
         part = family.tokens.decode([episode.suffix.ids[at] for at in places])
-        text += f"⟦{part}⟧" if own else part
+        text += f"⟦{part}⟧" if is_sampled else part
     token = family.image_token
     return re.sub(f"(?:{re.escape(token)})+", lambda run: f"{token} x {len(run[0]) // len(token)} ", text)

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers import set_seed
 
-from rtwi_train.core.errors import InputError
+from rtwi_train.core.errors import InputError, refuse_changes
 from rtwi_train.core.plugins import Function
 from rtwi_train.core.question import Question
 from rtwi_train.core.settings import Settings, load_settings, overridden
@@ -43,10 +43,24 @@ def prepare_environment(model: Any, args: Any, processor: Any, tools: Iterable[s
     return Environment(family, overridden(saved, vars(args)), toolbox)
 
 
+def lora_options(args: Any, given: PeftConfig | None = None) -> dict[str, Any] | None:
+    """peft's config, as far as it is known without weights. An adapter or a `given` config fixes the LoRA shape."""
+    asked = {name: value for name, value in (("r", args.lora_r), ("lora_alpha", args.lora_alpha)) if value}
+    if not (config := PeftConfig.from_pretrained(args.adapter) if args.adapter else given):
+        return {"r": 16, "lora_alpha": 32} | asked if args.use_peft else None
+    fixed = {"lora_r": getattr(config, "r", None), "lora_alpha": getattr(config, "lora_alpha", None)}
+    problem = f"{args.adapter or 'the given adapter or peft_config'} has a shape of its own, which no option can change"
+    refuse_changes(fixed, {name: getattr(args, name) for name in fixed if getattr(args, name)}, problem)
+    return config.to_dict()
+
+
 def prepare_policy(model: Any, args: Any, family: Family, peft_config: Any) -> Policy:
     """The model to train, with the right parameters frozen."""
     if isinstance(model, PeftModel) and (args.adapter or peft_config):
         raise InputError("the model already has an adapter, so neither `adapter` nor peft_config can be given")
+    if args.adapter and peft_config:
+        raise InputError("`adapter` has a config of its own, so peft_config cannot be given")
+    lora_options(args, model.active_peft_config if isinstance(model, PeftModel) else peft_config)
     set_seed(args.seed)
     if isinstance(model, str):
         # Small updates vanish in 16-bit weights, so weights that are trained stay in float32.
@@ -60,7 +74,10 @@ def prepare_policy(model: Any, args: Any, family: Family, peft_config: Any) -> P
     if args.zero_stage == 3:
         # Its loader notes renamings that it did not apply. Saving would undo them, to names that nothing loads.
         without_peft(model)._weight_conversions = None
-    return Policy(_make_trainable(model, args, family, peft_config), family, args.bf16 or args.fp16)
+    model = _make_trainable(model, args, family, peft_config)
+    if args.train_vision and not any(parameter.requires_grad for parameter in vision_parameters(model)):
+        raise InputError("train_vision is true, but this model or adapter has nothing to train in a vision tower")
+    return Policy(model, family, args.bf16 or args.fp16)
 
 
 def _make_trainable(model: Any, args: Any, family: Family, peft_config: Any) -> Any:
@@ -91,4 +108,4 @@ def _lora_config(model: Any, args: Any, family: Family) -> LoraConfig:
     }
     # These share their names with linear layers: `patch_embed.proj` is a convolution, and `layers.0` a whole block.
     pattern = rf"model\.({'|'.join(parts)})\.(?!patch_embed|(layers|blocks)\.\d+$).*\.({'|'.join(sorted(leaves))})"
-    return LoraConfig(r=args.lora_r or 16, lora_alpha=args.lora_alpha or 32, target_modules=pattern)
+    return LoraConfig(**lora_options(args) or {}, target_modules=pattern)

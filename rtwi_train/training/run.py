@@ -1,37 +1,49 @@
 """What both trainers do so that a run survives: whole saves, resuming, and stopping on all ranks together."""
 
-import json
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import Trainer, TrainerCallback
+from peft import PeftModel
+from torch import Tensor, nn
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from rtwi_train.backends import ranks
 from rtwi_train.backends.shared_prefix.shortcuts import Shortcuts
 from rtwi_train.core.errors import InputError, Terminated
-from rtwi_train.core.files import occupying
-from rtwi_train.core.settings import load_settings, save_settings
+from rtwi_train.core.files import occupying, read_json, write_json
+from rtwi_train.core.settings import save_settings
 from rtwi_train.rollout.episode import Environment
-from rtwi_train.training.checkpoints import DRAFTS, STATE, checkpoint_to_resume, keep_latest, saving
+from rtwi_train.training.checkpoints import DRAFTS, checkpoint_to_resume, keep_latest, saving
+from rtwi_train.training.config import RTWIConfig
+from rtwi_train.training.ownership import STATE, publish_save, refuse_users_files
+from rtwi_train.training.resuming import METRIC_DRIVEN, RECORD, Config, Record, record_of, refuse_changed_run
 from rtwi_train.training.termination import Termination
+
+HYPERPARAMETERS = ("lr", "initial_lr", "weight_decay", "betas", "eps", "momentum")  # of a parameter group
 
 
 class Run(Trainer):
     """Comes first among the bases of both trainers."""
 
     environment: Environment
-    control: Any
+    args: Config
+    control: TrainerControl
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.termination = Termination()
         self._saved_step = 0
+        self._run_record: Record = {}
+        self._current_options = _CurrentOptions(self)
+        self.add_callback(self._current_options)
         self.add_callback(_Saves(self))
 
     @property
@@ -39,7 +51,8 @@ class Run(Trainer):
         """Whether a run that resumed from this step would go on as this one does."""
         return True
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> TrainOutput:
+        """Trains, or resumes from a checkpoint: its path, `latest`, or `auto` for the latest if there is one."""
         with ExitStack() as stack:
             with ranks.together():
                 if ranks.rank() == 0:
@@ -51,6 +64,12 @@ class Run(Trainer):
                 if self.args.should_save:
                     self.state.save_to_json(str(drafts / STATE))
         return output
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> torch.optim.lr_scheduler.LRScheduler:
+        """transformers calls this just before it loads a checkpoint's optimizer and scheduler."""
+        scheduler = super().create_scheduler(*args, **kwargs)
+        self._current_options.remember(scheduler)
+        return scheduler
 
     def get_batch_samples(self, batches: Iterator[Any], count: int, device: torch.device) -> tuple[list[Any], Any]:
         if self.state.global_step >= self.state.max_steps:  # resumed at its end, transformers would take one more step
@@ -64,6 +83,7 @@ class Run(Trainer):
             return Trainer.training_step(self, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Saves the adapter or model with its settings, whole or not at all, and over none of the user's files."""
         folder = Path(output_dir or self.args.output_dir)
         if folder.parent.name == DRAFTS:  # part of a checkpoint
             return self._write_model(folder)
@@ -72,6 +92,16 @@ class Run(Trainer):
             self._write_model(drafts)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """transformers and trl write it straight into `output_dir`, where the user may have a README."""
+        folder = self.args.output_dir
+        with TemporaryDirectory(prefix=DRAFTS, dir=folder) as self.args.output_dir:
+            try:
+                super().create_model_card(*args, **kwargs)
+                publish_save(Path(self.args.output_dir), Path(folder))
+            finally:
+                self.args.output_dir = folder
 
     @contextmanager
     def keeping_progress(self) -> Iterator[None]:
@@ -82,7 +112,7 @@ class Run(Trainer):
             if self.state.global_step > self._saved_step and self.can_resume_here:
                 self._save_checkpoint(self.model_wrapped, None)
             if self._saved_step and self.args.should_save:
-                cause = "SIGTERM" if isinstance(error, Terminated) else "an error"
+                cause = "a signal" if isinstance(error, Terminated) else "an error"
                 print(
                     f"Stopped by {cause}. Step {self._saved_step} is saved; go on with --resume_from_checkpoint latest",
                     file=sys.stderr,
@@ -90,13 +120,13 @@ class Run(Trainer):
             raise
 
     def stop_if_asked(self) -> None:
-        """The step that has begun is given up: launchers kill their workers soon after SIGTERM."""
+        """After a signal, gives up the step in progress: launchers kill their workers within seconds."""
         if self.can_resume_here and any(ranks.gather(self.termination.requested)):
             with self.keeping_progress():
                 raise Terminated
 
     def check_finite(self, loss: Tensor) -> Tensor:
-        """Before the backward pass, in which DeepSpeed may already step."""
+        """Call before the backward pass, because DeepSpeed updates the weights within it."""
         if bad := [rank for rank, finite in enumerate(ranks.gather(bool(loss.isfinite()))) if not finite]:
             raise InputError(
                 f"the loss of step {self.state.global_step + 1} is not finite on rank {bad[0]}, so it was not applied. "
@@ -105,14 +135,19 @@ class Run(Trainer):
         return loss
 
     def _checkpoint_to_resume(self, asked: str | bool | None) -> str | None:
-        resume, settings = checkpoint_to_resume(Path(self.args.output_dir), asked), self.environment.settings
-        saved = vars(load_settings(resume, tool_names=self.environment.toolbox.names, default=settings))
-        if changed := [f"{name} {value!r:.60}" for name, value in saved.items() if value != getattr(settings, name)]:
-            raise InputError(
-                f"{resume} was trained with {', '.join(changed)}; to change that, start from it as `adapter`"
-            )
-        own = resume and Path(resume).resolve().parent == Path(self.args.output_dir).resolve()
-        self._saved_step = json.loads(Path(resume, STATE).read_bytes())["global_step"] if resume and own else 0
+        """Also refuses, before anything is written, a run that would ignore an option or replace a user's file."""
+        args, folder = self.args, Path(self.args.output_dir)
+        resume = checkpoint_to_resume(folder, asked)
+        if args.should_save:
+            lora = self.model.active_peft_config.to_dict() if isinstance(self.model, PeftModel) else None
+            data = self.task if isinstance(args, RTWIConfig) else self.train_dataset.scripts
+            self._run_record = record_of(args, self.environment, data, lora)
+            if resume:
+                *_, steps = self.set_initial_training_values(args, self.get_train_dataloader())
+                refuse_changed_run(Path(resume), self._run_record, args, steps)
+            refuse_users_files(folder, self.processing_class, lora is not None)
+        in_folder = resume and Path(resume).resolve().parent == folder.resolve()
+        self._saved_step = read_json(Path(resume, STATE))["global_step"] if resume and in_folder else 0
         return resume
 
     def _write_model(self, folder: Path) -> None:
@@ -122,32 +157,63 @@ class Run(Trainer):
 
     @torch.no_grad()
     def _check_weights(self) -> None:
-        trained = (getattr(each, "ds_tensor", each) for each in self.model.parameters() if each.requires_grad)
-        if not all(ranks.gather(all(each.isfinite().all() for each in trained))):
+        shards = (getattr(weight, "ds_tensor", weight) for weight in self.model.parameters() if weight.requires_grad)
+        if not all(ranks.gather(all(shard.isfinite().all() for shard in shards))):
             raise InputError(
                 f"the weights after step {self.state.global_step} are not finite, so they were not saved. "
                 "Go on from the last checkpoint, perhaps with a lower learning_rate"
             )
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         folder, step = Path(self.args.output_dir), self.state.global_step
         if step == self._saved_step:
             return
         self._check_weights()
-        with saving(folder, self.args.should_save):
+        with saving(folder, self.args.should_save) as drafts:
             Trainer._save_checkpoint(self, model, trial)
+            if self.args.should_save:
+                write_json(drafts / f"checkpoint-{step}" / RECORD, self._run_record)
         self._saved_step = step
-        if self.args.push_to_hub:
+        if self.args.push_to_hub and self.args.hub_strategy != "end":
+            self.save_model(_internal_call=True)  # the push copies the same files there, unchecked
             Trainer._push_from_checkpoint(self, str(folder / f"checkpoint-{step}"))
         if self.args.should_save and (self.args.save_total_limit or 0) > 0:
             keep_latest(folder, self.args.save_total_limit)
 
-    def _get_output_dir(self, trial: Any) -> str:
+    def _get_output_dir(self, trial: object) -> str:
         """Where transformers writes a checkpoint."""
         return str(Path(self.args.output_dir, DRAFTS))
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        """Not while it is a draft."""
+        """Does nothing: `_save_checkpoint` pushes a checkpoint once it is whole."""
+
+
+class _CurrentOptions(TrainerCallback):
+    """Loading a checkpoint brings back its learning rate, intervals and so on. This puts the run's own in force."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def remember(self, scheduler: Any) -> None:
+        self._scheduler = getattr(scheduler, "scheduler", scheduler)  # inside accelerate's wrapper, if any
+        self._start = deepcopy(self._scheduler.state_dict())
+        groups = self._scheduler.optimizer.param_groups
+        self._groups = [{name: group[name] for name in HYPERPARAMETERS if name in group} for group in groups]
+
+    def on_train_begin(self, args: Config, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        state.compute_steps(args, state.max_steps)
+        if not state.global_step or args.lr_scheduler_type in METRIC_DRIVEN:
+            return
+        if args.zero_stage:
+            self._run.deepspeed.optimizer.clip_grad = self._run.deepspeed.gradient_clipping()
+        for group, values in zip(self._scheduler.optimizer.param_groups, self._groups, strict=True):
+            group.update(values)
+        # The schedule is replayed from its start. It lags behind the run where fp16 has skipped a step.
+        steps = getattr(self._scheduler, "last_epoch", state.global_step)
+        self._scheduler.load_state_dict(self._start)
+        with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
+            for _step in range(steps):
+                self._scheduler.step()
 
 
 class _Saves(TrainerCallback):
@@ -156,7 +222,7 @@ class _Saves(TrainerCallback):
     def __init__(self, run: Run) -> None:
         self._run, self._due = run, False
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: Config, state: TrainerState, control: TrainerControl, **_: object) -> None:
         due = self._due or control.should_save
         control.should_save = due and (self._run.can_resume_here or control.should_training_stop)
         self._due = due and not control.should_save

@@ -99,9 +99,16 @@ def test_sigterm_on_one_rank_saves_and_the_resumed_run_ends_as_an_unbroken_one(r
     tiny.assert_close(weights(out / "terminated"), weights(out / "unbroken"), 0)
 
 
+def test_a_new_learning_rate_scales_the_next_update(run):
+    start, same, slower = (weights(run[0] / name) for name in ("terminated/checkpoint-1", "unbroken", "slower"))
+    expected = {key: (same[key] - start[key]) / 4 for key in start}
+    tiny.assert_close({key: slower[key] - start[key] for key in start}, expected, 1e-3)
+
+
 @pytest.mark.parametrize(
     ("fault", "cause", "saved"),
     [
+        ("changed", "beta was 0.0 and is now 0.1", []),
         ("reward", "reward term fails_on_rank_1 failed on question", ["checkpoint-1"]),
         ("nan", "the loss of step 1 is not finite on rank 1", []),
         ("disk", "No space left on device", ["checkpoint-1"]),

@@ -113,6 +113,9 @@ def main(mode, root, out, server):
     trainer.add_callback(Sigterm())
     results["sigterm"] = failure(trainer)
     finish(sampling("terminated", **options), "latest")
+    checkpoint = str(out / "terminated/checkpoint-1")
+    finish(sampling("slower", learning_rate=2.5e-4, **options), checkpoint)
+    results["changed"] = failure(sampling("changed", beta=0.1, resume_from_checkpoint=checkpoint, **options))
     with mock.patch("transformers.training_args.is_torch_bf16_gpu_available"):
         trainer = finish(sampling("bf16", bf16=True, max_steps=1))
     results["bf16"] = trainer.state.log_history

@@ -35,6 +35,13 @@ def test_a_checkpoint_is_written_where_we_say_and_pushed_only_through_one_method
     assert "self._push_from_checkpoint(output_dir)" in source
 
 
+def test_the_scheduler_is_created_before_a_checkpoint_is_loaded_into_it():
+    """training/run.py remembers the run's own hyperparameters in between."""
+    source = inspect.getsource(Trainer._prepare_for_training)
+    loads = [source.index(call) for call in ("deepspeed_load_checkpoint(", "self._load_optimizer_and_scheduler(")]
+    assert source.index("self.create_scheduler(") < min(loads)
+
+
 def test_the_training_step_that_we_call_for_each_pass_leaves_the_loss_unscaled():
     """training/grpo.py and training/sft.py scale their own losses."""
     assert GRPOTrainer.loss_is_scaled_for_ga is True

@@ -6,8 +6,10 @@ import os
 import resource
 import signal
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -76,6 +78,25 @@ def test_sigterm_saves_first(folders, tmp_path, moment):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     resumed.train("latest")
     tiny.assert_close(tiny.trainable(resumed.model), tiny.trainable(unbroken.model), 0)
+
+
+@pytest.mark.parametrize("seconds_between", [0, 3])
+def test_ctrl_c_saves_though_a_launcher_repeats_it_and_a_later_one_does_not_wait(folders, tmp_path, seconds_between):
+    trainer, earlier = sampling_trainer(folders["qwen"], tmp_path, max_steps=2), signal.getsignal(signal.SIGINT)
+
+    def press_twice():
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGTERM)  # as accelerate does with one process
+        with mock.patch("time.monotonic", return_value=time.monotonic() + seconds_between):
+            signal.raise_signal(signal.SIGINT)
+
+    trainer.add_callback(After(1, press_twice))
+    with pytest.raises(KeyboardInterrupt if seconds_between else Terminated) as stop:
+        trainer.train()
+    assert signal.getsignal(signal.SIGINT) == earlier
+    if not seconds_between:
+        assert (stop.value.code, checkpoints(tmp_path)) == (130, ["checkpoint-1"])
+        assert trainer.train("latest").global_step == 2
 
 
 @pytest.mark.slow

@@ -79,7 +79,7 @@ def test_resuming_needs_a_whole_checkpoint_of_the_same_run(folders, tmp_path):
     for resume, options, cause in (
         (tmp_path / "a/checkpoint-7", {}, "not a whole checkpoint"),
         (tmp_path / "b/checkpoint-1", {}, "already holds a run"),
-        ("latest", {"max_turns": 2}, "checkpoint-1 was trained with max_turns 4"),
+        ("latest", {"max_turns": 2}, "checkpoint-1 cannot be resumed .* max_turns was 4 and is now 2"),
     ):
         with pytest.raises(InputError, match=cause):
             sampling_trainer(folders["qwen"], tmp_path / "a", **options).train(str(resume))

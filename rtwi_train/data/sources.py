@@ -1,0 +1,128 @@
+"""From the name of a source to its questions."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import chdir
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.files import read_json, write_json
+from rtwi_train.core.question import Question
+from rtwi_train.data.benchmarks import BENCHMARKS
+from rtwi_train.data.pairs import Pairs
+from rtwi_train.data.rows import Columns, Reading
+from rtwi_train.data.signs import Signs
+from rtwi_train.data.tables import arrow_table, read_table
+
+DataSource = str | os.PathLike[str] | Iterable[Question | Mapping[str, Any]]
+
+BUILT_IN = {"signs": Signs, "pairs": Pairs}
+MAX_PROBLEMS_SHOWN = 20
+ORIGIN_FILE = "data.json"
+
+
+def load_questions(source: DataSource, columns: Sequence[str] = (), skip_bad_rows: bool = False) -> list[Question]:
+    """Bad rows are an error, unless they are to be skipped or belong to a benchmark; then they are reported."""
+    reading = read_source(source, columns)
+    problems = reading.problems[:MAX_PROBLEMS_SHOWN]
+    if hidden := len(reading.problems) - len(problems):
+        problems.append(f"and {hidden} more; `rtwi data` lists them all")
+    if problems and not (reading.questions and (skip_bad_rows or is_published_flaw(source, reading))):
+        raise InputError("\n".join(problems))
+    if problems:
+        print(f"Leaving out {len(reading.problems)} bad rows:", *problems, sep="\n", file=sys.stderr)
+    return list(reading.questions.values())
+
+
+def is_published_flaw(source: DataSource, reading: Reading) -> bool:
+    """A published set may have a few broken rows, which users cannot mend. More than that is a broken copy."""
+    few = len(reading.problems) <= max(1, len(reading.questions) // 100)
+    return _split(source)[0] in BENCHMARKS and few and bool(reading.questions)
+
+
+def read_source(source: DataSource, columns: Sequence[str] = ()) -> Reading:
+    """From a file, `NAME[:FOLDER]` of a benchmark, `hub:ID[,name=value]`, a built-in task likewise, or rows."""
+    kind, argument = _split(source)
+    reading, names = Reading(), Columns(columns)
+    if kind in BUILT_IN:
+        questions = BUILT_IN[kind](**_options(kind, argument, get_type_hints(Signs))).questions()
+        reading.questions = {question.id: question for question in questions}
+    elif kind == "hub":
+        name, _, rest = argument.partition(",")
+        options = _options(kind, rest, dict.fromkeys(("config", "split", "revision"), str))
+        reading.add(arrow_table(f"hub:{name}", name, name=options.pop("config", None), **options), Path(name), names)
+    elif kind in BENCHMARKS:
+        _read_benchmark(kind, Path(argument).expanduser() if argument else None, reading)
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source)
+        if not path.is_file() and not path.suffix:
+            raise InputError(
+                f"{path} is not a question file. For a benchmark write NAME or NAME:FOLDER, with a name from "
+                f"{', '.join(BENCHMARKS)}; for a data set on the Hub, hub:ID"
+            )
+        reading.add(read_table(path, names.is_header), path.parent, names)
+    else:
+        rows = (vars(row) if isinstance(row, Question) else dict(row) for row in _undecoded(source))
+        reading.add(((f"row {index}", row) for index, row in enumerate(rows)), Path(), names)
+    if not reading.questions and not reading.problems:
+        raise InputError(f"{source if isinstance(source, str | os.PathLike) else 'the data set'} holds no questions")
+    return reading
+
+
+def _split(source: DataSource) -> tuple[str, str]:
+    kind, _, argument = source.partition(":") if isinstance(source, str) else ("", "", "")
+    return kind.lower(), argument
+
+
+def _options(kind: str, text: str, types: Mapping[str, type]) -> dict[str, Any]:
+    given = {}
+    for pair in filter(None, text.split(",")):
+        name, _, value = (part.strip() for part in pair.partition("="))
+        try:
+            given[name] = types[name](value)
+        except (KeyError, ValueError):
+            raise InputError(f"{kind}: cannot read {pair!r}; write name=value, of {', '.join(types)}") from None
+    return given
+
+
+def _read_benchmark(name: str, folder: Path | None, reading: Reading) -> None:
+    for part in BENCHMARKS[name]:
+        part.read(name, folder, reading)
+    found, published = len(reading.questions) + len(reading.problems), sum(part.rows or 0 for part in BENCHMARKS[name])
+    if published and found != published:
+        print(f"This copy of {name} has {found:,} rows; the published one has {published:,}.", file=sys.stderr)
+
+
+def _undecoded(rows: Any) -> Any:
+    """A `datasets.Dataset` would decode every image as it is read, and we would then hold them all."""
+    for name, feature in getattr(rows, "features", {}).items():
+        if type(feature).__name__ == "Image":
+            rows = rows.cast_column(name, type(feature)(decode=False))
+    return rows
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a run's questions were named, kept beside its traces so that a report can show their images."""
+
+    source: str
+    columns: Sequence[str]
+    directory: str
+
+    @classmethod
+    def of(cls, source: DataSource | None, columns: Sequence[str] = ()) -> "Origin | None":
+        return cls(str(source), list(columns), os.getcwd()) if isinstance(source, str | os.PathLike) else None
+
+    @classmethod
+    def load(cls, folder: Path) -> "Origin | None":
+        return cls(**read_json(folder / ORIGIN_FILE)) if (folder / ORIGIN_FILE).exists() else None
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / ORIGIN_FILE, asdict(self))
+
+    def questions(self) -> dict[str, Question]:
+        with chdir(self.directory):
+            return read_source(self.source, self.columns).questions
