@@ -38,7 +38,6 @@ def any_folder(request, folders):
 def judge_server(monkeypatch):
     from judge_server import JudgeServer
 
-    monkeypatch.setattr("rtwi_train.grading.judge.RETRY_SECONDS", (0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with JudgeServer() as server:
         yield server

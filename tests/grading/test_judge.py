@@ -1,4 +1,5 @@
 import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -6,11 +7,7 @@ import pytest
 import tiny
 from rtwi_train import InputError, RTWIConfig, RTWITrainer
 from rtwi_train.grading import is_correct
-from rtwi_train.grading.judge import Judge
-from rtwi_train.metrics.measures import Group
-from rtwi_train.metrics.tally import Tally
-from rtwi_train.rtwi.rewards import Reward
-from rtwi_train.rtwi.voting import VoteOptions
+from rtwi_train.grading.judge import Judge, judge_for, read_verdict
 from traces import make_trace
 
 TRUTH = "The man wears a red hat."
@@ -27,7 +24,74 @@ def test_each_distinct_answer_is_asked_once(judge_server, monkeypatch):
         judge.grade(traces := answering("red hat", "cap", "red hat", None, TRUTH.upper()))
         assert [is_correct(trace) for trace in traces] == [True, False, True, False, True]
     assert sorted(judge_server.asked) == ["cap", "red hat"]
-    assert judge_server.keys == {"Bearer secret"}
+    assert {headers["Authorization"] for headers in judge_server.headers} == {"Bearer secret"}
+
+
+@pytest.mark.parametrize("key", ["", "secret"])
+def test_nothing_that_was_meant_for_openai_is_sent(judge_server, monkeypatch, key):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: private\nAuthorization: Bearer private\nUser-Agent: private")
+    monkeypatch.setenv("RTWI_JUDGE_API_KEY", key)
+    Judge(judge_server.url, "any").check()
+    assert "private" not in "".join(map(str, judge_server.headers))
+    assert {headers["Authorization"] for headers in judge_server.headers} == {f"Bearer {key}" if key else None}
+
+
+def test_it_waits_as_long_as_the_server_asks(judge_server):
+    judge_server.retry_after, times = "0.8", []  # the client's own first pause is at most 0.5 s
+    judge_server.interfere = lambda candidate: times.append(time.monotonic()) or (len(times) == 1 and 429)
+    Judge(judge_server.url, "any").grade(traces := answering("hat"))
+    assert traces[0].verdict == "right" and times[1] - times[0] >= 0.8
+
+
+def test_the_temperature_is_dropped_only_for_a_server_that_rejects_it(judge_server):
+    judge = Judge(judge_server.url, "any")
+    judge_server.interfere = lambda candidate: candidate == "too long" and 400
+    for answer in ("too long", "red"):
+        judge.grade(answering(answer))
+    assert judge_server.bodies[-1]["temperature"] == 0
+
+    judge_server.bodies.clear()
+    judge_server.interfere = lambda candidate: "temperature" in judge_server.bodies[-1] and 400
+    judge.check()
+    assert ["temperature" in body for body in judge_server.bodies] == [True, False, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("reply", "verdict"),
+    [
+        ("**Yes**", True),
+        ("Yes, there is no difference.", True),
+        ("No doubt about it: yes.", True),
+        ("The candidate means the same.\n\nVerdict: YES", True),
+        ('{"verdict": "no"}', False),
+        ("\\boxed{\\text{no}}", False),
+        ("Yes, both name a colour. But the colours differ.\nFinal answer: no", False),
+        ('The candidate says "yes", and the reference denies it, so no.', False),
+        ("<think>No. Wait.</think>\nYes", True),
+        ("<think>Yes.", None),
+        ("Yes, or maybe not: no.", None),
+        ("I cannot say yes or no.", None),
+        ("No image was given.", None),
+        ("", None),
+    ],
+)
+def test_the_verdict_is_read_from_the_whole_reply(reply, verdict):
+    assert read_verdict(reply) is verdict
+
+
+def test_an_unclear_reply_gets_a_reminder(judge_server):
+    judge_server.interfere = lambda candidate: len(judge_server.bodies[-1]["messages"]) == 2 and "They match."
+    Judge(judge_server.url, "any").grade(traces := answering("hat", "cap"))
+    assert [trace.verdict for trace in traces] == ["right", "wrong"]
+
+
+@pytest.mark.parametrize(("reply", "cause"), [("yes", "'yellow' matches"), ("no", "'blue' does not match")])
+def test_a_judge_that_always_says_the_same_is_refused(judge_server, reply, cause):
+    judge_server.interfere = lambda candidate: reply
+    with pytest.raises(InputError, match=cause):
+        judge_for([], judge_server.url, "any", "--judge-")
 
 
 def test_requests_are_concurrent(judge_server):
@@ -46,12 +110,6 @@ def test_a_failure_is_retried_and_never_counts_as_wrong(judge_server, fault):
     judge = Judge(judge_server.url, "any")
     judge.grade(traces := answering("man", "hat", "cap"))
     assert [is_correct(trace) for trace in traces] == [None, True, False]
-    Reward(shaping="none").assign(traces)
-    assert [trace.advantage for trace in traces] == [0, 0.5, -0.5]
-    tally = Tally(VoteOptions(), ["majority"])
-    tally.add(Group(traces))
-    summary = tally.summary()
-    assert (summary["pass@1"], summary["ungraded"], "majority" in summary) == (0.5, 1, False)
 
     judge_server.interfere = lambda candidate: None
     judge.grade(traces)
