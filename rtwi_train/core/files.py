@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -31,6 +32,27 @@ def read_json(path: Path, **options: Any) -> Any:
             raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg}){hint}") from None
         except RecursionError:
             raise InputError(f"{path}: JSON nested too deeply") from None
+
+
+def json_object(path: Path) -> dict[str, Any]:
+    """The object in a JSON file. Empty if the file is missing or holds anything else."""
+    try:
+        content = read_json(path)
+    except ValueError:
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def starts_like(path: Path, pattern: bytes) -> bool:
+    """Whether the start of a file matches a regular expression."""
+    with path.open("rb") as file:
+        return bool(re.match(pattern, file.read(4096), re.DOTALL))
+
+
+def refuse_foreign(path: Path, is_ours: Callable[[Path], bool]) -> None:
+    """Call before writing `path`. Whatever has that name already must be a file that `is_ours` recognises."""
+    if os.path.lexists(path) and not (path.is_file() and is_ours(path)):
+        raise InputError(f"{path} already exists, and this command did not write it; move it, or choose another folder")
 
 
 @contextmanager
@@ -99,8 +121,8 @@ def occupying(folder: Path, work: str) -> Iterator[None]:
 
 def publish(draft: Path, path: Path) -> None:
     """Give a finished file or folder its name, once it is on the disk."""
-    for each in [*draft.rglob("*"), draft]:
-        descriptor = os.open(each, os.O_RDONLY)
+    for part in [*draft.rglob("*"), draft]:
+        descriptor = os.open(part, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

@@ -1,6 +1,7 @@
 """Short digests that tell whether a continued run still has the same weights and questions."""
 
 import hashlib
+import json
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -9,11 +10,14 @@ from itertools import chain, islice
 from pathlib import Path
 
 from rtwi_train.core.errors import InputError
+from rtwi_train.core.files import json_object
 from rtwi_train.core.question import Question
 from rtwi_train.data.images import Encoded, question_image
 
 SAMPLES, SAMPLE_BYTES = 256, 4096
 IMAGE_SAMPLES = 32
+# Besides safetensors, the files that decide what a model says.
+MODEL_FILES = ("config.json", "*processor_config.json", "tokenizer*", "chat_template.*", "*model*.bin")
 
 
 def weights_digest(name: str) -> str | None:
@@ -22,7 +26,25 @@ def weights_digest(name: str) -> str | None:
     return _digest(part for path in paths for part in _samples(path)) if paths else None
 
 
+def model_identity(name: str) -> dict[str, object]:
+    """What `weights_digest` misses: the commit of a model or adapter on the Hub, or a local one's configuration."""
+    if not Path(name).is_dir():
+        from huggingface_hub import resolve_revision
+
+        return {"revision": resolve_revision(name).resolved}
+    # peft saves sets as lists, in any order.
+    adapter = {
+        key: sorted(value, key=str) if isinstance(value, list) else value
+        for key, value in json_object(Path(name, "adapter_config.json")).items()
+        if key not in ("peft_version", "base_model_name_or_path")
+    }
+    paths = sorted(path for pattern in MODEL_FILES for path in Path(name).glob(pattern) if path.is_file())
+    parts = [json.dumps(adapter, sort_keys=True).encode(), *(part for path in paths for part in _samples(path))]
+    return {**adapter, "configuration": _digest(parts)}
+
+
 def questions_digest(questions: Sequence[Question]) -> str:
+    """Of the questions, their answers and their images, in order."""
     return _digest(part for question in questions for part in _parts(question))
 
 
@@ -49,6 +71,11 @@ def image_samples(questions: Sequence[Question]) -> dict[str, str]:
                 question_image(question)
             digests[f"the image of question {question.id!r}"] = _digest(islice(_parts(question), 1, None))
     return digests
+
+
+def question_digest(question: Question) -> str:
+    """Of everything that a trace takes from its question."""
+    return _digest([*_parts(question), repr(question.cluster).encode()])
 
 
 def _parts(question: Question) -> Iterable[bytes]:

@@ -2,26 +2,38 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path
 
 from PIL import Image
 
-from rtwi_train.core.files import replacing
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.files import drafting, refuse_foreign, replacing
 from rtwi_train.core.question import Question
 from rtwi_train.data.images import Encoded, question_image
+from rtwi_train.evaluation.folder import TRACES, stored_name
 from rtwi_train.metrics.tally import model_groups
+
+
+def check_export(path: Path, out: Path) -> None:
+    """Refuse a name that is taken, or that the evaluation in `out` will take."""
+    if os.path.lexists(path) or path.suffix != ".jsonl" or path.resolve() == (out / TRACES).resolve():
+        raise InputError(f"--export-mixed needs a new .jsonl file, not {path}")
+    if not (images := path.with_name(f"{path.stem}-images")).is_dir():
+        refuse_foreign(images, lambda path: False)
 
 
 def export_mixed(traces: Path, model: str, questions: Sequence[Question], path: Path) -> int:
     """Write a question file, and say how many rows it has. Images without a file go in a folder beside it."""
+    check_export(path, traces.parent)
+    model = stored_name(traces.parent, model, model)
     mixed = {
         group.first.qid
         for name, group in model_groups(traces)
         if name == model and {True, False} <= {ballot.correct for ballot in group.unbiased}
     }
-    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         for question in questions:
             if question.id in mixed:
@@ -41,6 +53,7 @@ def _image_path(question: Question, path: Path) -> str | None:
         content = buffer.getvalue()
     kind = str(Image.open(BytesIO(content)).format).lower()
     name = Path(f"{path.stem}-images", f"{hashlib.sha256(content).hexdigest()[:24]}.{kind}")
-    (path.parent / name.parent).mkdir(exist_ok=True)
-    (path.parent / name).write_bytes(content)
+    if not os.path.lexists(path.parent / name):  # it is named by its content, so an earlier export's serves
+        with drafting(path.parent / name) as draft:
+            draft.write_bytes(content)
     return name.as_posix()

@@ -2,49 +2,93 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rtwi_train.core.errors import InputError
-from rtwi_train.core.files import naming, occupying, read_json, replacing
+from rtwi_train.core.errors import InputError, refuse_changes
+from rtwi_train.core.files import absolute, json_object, naming, occupying, refuse_foreign, starts_like, write_json
+from rtwi_train.core.question import Question
+from rtwi_train.data import ORIGIN_FILE
+from rtwi_train.data.fingerprints import question_digest, questions_digest
 
 FORMAT_VERSION = 1
-MANIFEST, TRACES, SUMMARY = "run.json", "traces.jsonl", "summary.json"
+MANIFEST, TRACES, SUMMARY, REPORT = "run.json", "traces.jsonl", "summary.json", "report.html"
 _SINCE_ADDED = {"max_cycles": 1, "min_cycles": 1}  # what a run that does not name them had
+_TRACE_START = b'{"version":'
 
 Key = tuple[str, str]  # model and qid
+Json = dict[str, Any]
+
+
+def is_ours(path: Path) -> bool:
+    """Whether an existing file is what an evaluation writes under that name. Its content tells."""
+    if path.name == REPORT:
+        return starts_like(path, rb"<!doctype html>.*: rtwi-train report</title>")
+    if path.name == MANIFEST:
+        return json_object(path).keys() >= {"version", "shared", "models"}
+    if path.name == ORIGIN_FILE:
+        return json_object(path).keys() >= {"source", "columns", "directory"}
+    if not is_ours(path.with_name(MANIFEST)):
+        return False
+    if path.name == SUMMARY:
+        return {isinstance(entry, dict) and "intervals" in entry for entry in json_object(path).values()} == {True}
+    return True  # a trace file, whose lines are checked as they are read
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse a folder in which an evaluation would write over a file that is not its own."""
+    for path in [*(folder / name for name in (MANIFEST, ORIGIN_FILE, SUMMARY, REPORT, TRACES)), *_shards(folder)]:
+        refuse_foreign(path, is_ours)
+
+
+def read_manifest(folder: Path) -> Json:
+    """The content of run.json; empty if the folder holds no evaluation."""
+    manifest = json_object(folder / MANIFEST) if is_ours(folder / MANIFEST) else {}
+    if manifest and manifest["version"] != FORMAT_VERSION:
+        raise InputError(f"{folder / MANIFEST}: this release does not know its version; upgrade rtwi-train")
+    return manifest
+
+
+def stored_name(folder: Path, name: str, adapter: str | None, control: str | None = None) -> str:
+    """The name that a model already has in the folder, however its adapter was spelt then; else `name`."""
+    models, wanted = read_manifest(folder).get("models", {}), (adapter and absolute(adapter), control)
+    same = (stored for stored, model in models.items() if (model["adapter"], model["control"]) == wanted)
+    return name if name in models else next(same, name)
 
 
 @contextmanager
-def claim(folder: Path, shared: Mapping[str, Any], models: Mapping[str, Mapping[str, Any]]) -> Iterator[None]:
-    """Hold the folder for a run with these settings. Models may be added to a run, but nothing may change."""
+def claim(folder: Path, shared: Json, models: Mapping[str, Json], questions: Sequence[Question]) -> Iterator[set[Key]]:
+    """Hold the folder for a run, and give its finished questions. Nothing that those depend on may have changed."""
+    digests = {question.id: question_digest(question) for question in questions}
+    shared = {**shared, "questions": questions_digest(questions)}
+    manifest = json.loads(json.dumps({"version": FORMAT_VERSION, "shared": shared, "models": models}))
     with occupying(folder, "evaluation"):
-        manifest = json.loads(json.dumps({"version": FORMAT_VERSION, "shared": shared, "models": models}))
-        if any(path.stat().st_size for path in [*folder.glob(TRACES), *_shards(folder)]):
-            manifest["models"] = _earlier_models(folder, manifest) | manifest["models"]
-        with replacing(folder / MANIFEST) as file:
-            json.dump(manifest, file, indent=2)
-        yield
+        done = {key for path in [*folder.glob(TRACES), *_shards(folder)] for key, _ in _whole_questions(path)}
+        if done:
+            earlier, started = read_manifest(folder), {name for name, _ in done}
+            kept = {name: _SINCE_ADDED | model for name, model in earlier["models"].items() if name in started}
+            problem = f"{folder} already holds a run with other settings, so choose another folder"
+            if "questions" in earlier:  # each has a digest, so the unfinished ones are free to change
+                del earlier["shared"]["questions"]
+                _refuse_changed_questions({qid for _, qid in done}, earlier["questions"], digests, problem)
+            refuse_changes(earlier["shared"], manifest["shared"], problem)
+            for name, model in manifest["models"].items():
+                hint = "" if model["adapter"] or len(models) == 1 else ", or pass --no-base to add only the adapters"
+                refuse_changes(kept.get(name, {}), model, f"{problem}{hint}. For {name}")
+            manifest["models"] = kept | manifest["models"]
+        write_json(folder / MANIFEST, manifest | {"questions": digests})
+        _recover(folder)
+        yield done
 
 
-def _earlier_models(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
-    if not (folder / MANIFEST).exists():
+def _refuse_changed_questions(finished: set[str], old: Mapping[str, str], new: Mapping[str, str], problem: str) -> None:
+    if changed := sorted(qid for qid in finished if qid not in new or old.get(qid) != new[qid]):
         raise InputError(
-            f"{folder / TRACES} already exists, and no {MANIFEST} says how it was made; choose another folder"
+            f"{problem}: {len(changed)} finished questions are missing, or their text or image has changed "
+            f"(the first has id {changed[0]!r})"
         )
-    earlier = read_json(folder / MANIFEST)
-    if earlier.get("version") != FORMAT_VERSION:
-        raise InputError(f"{folder / MANIFEST}: this release does not know its version; upgrade rtwi-train")
-    pairs = [(earlier["shared"], manifest["shared"])]
-    pairs += [(_SINCE_ADDED | earlier["models"].get(name, own), own) for name, own in manifest["models"].items()]
-    changes = {key: (old.get(key), new[key]) for old, new in pairs for key in new if old.get(key) != new[key]}
-    if changes:
-        hint = ". To add adapters beside an earlier base run, pass --no-base" * (pairs[0][0] == pairs[0][1])
-        listed = "; ".join(f"{key} was {old!r:.60} and is now {new!r:.60}" for key, (old, new) in changes.items())
-        raise InputError(f"{folder} already holds a run with other settings, so choose another folder: {listed}{hint}")
-    return earlier["models"]
 
 
 def trace_file(folder: Path, rank: int) -> Path:
@@ -52,60 +96,45 @@ def trace_file(folder: Path, rank: int) -> Path:
     return folder / (f"traces.rank-{rank}.part" if rank else TRACES)
 
 
-def recover(folder: Path) -> tuple[set[Key], int]:
-    """Gather the ranks' traces in one file, less any question that was being written when a run was killed.
-
-    Returns the questions that are whole, and how many verdicts the judge still owes.
-    """
-    done: set[Key] = set()
-    owed = whole_bytes = 0
+def _recover(folder: Path) -> None:
+    """Gather the ranks' traces in one file, less any question that was being written when a run was killed."""
     with (folder / TRACES).open("ab") as file:
-        for key, lines, failed in _whole_questions(folder / TRACES):
-            done.add(key)
-            owed += failed
-            whole_bytes += sum(map(len, lines))
-        file.truncate(whole_bytes)
-    owed += take_in_shards(folder, done)
-    return done, owed
+        sizes = [(key, len(lines)) for key, lines in _whole_questions(folder / TRACES)]
+        file.truncate(sum(size for _, size in sizes))
+    take_in_shards(folder, {key for key, _ in sizes})
 
 
-def take_in_shards(folder: Path, done: set[Key]) -> int:
-    """Moves the other ranks' questions to the main file, and adds them to `done`. Returns their failed verdicts."""
-    owed = 0
+def take_in_shards(folder: Path, present: set[Key]) -> None:
+    """Move the other ranks' questions to the main file, but for those `present`: a kill can leave them in both."""
     for path in _shards(folder):
         with naming(folder / TRACES), (folder / TRACES).open("ab") as file:
-            for key, lines, failed in _whole_questions(path):
-                if key not in done:  # else it was taken in just before a kill
-                    done.add(key)
-                    owed += failed
-                    file.writelines(lines)
+            file.writelines(lines for key, lines in _whole_questions(path) if key not in present)
             file.flush()
             os.fsync(file.fileno())
         path.unlink()
-    return owed
 
 
 def _shards(folder: Path) -> list[Path]:
     return sorted(folder.glob("traces.rank-*.part"))
 
 
-def _whole_questions(path: Path) -> Iterator[tuple[Key, list[bytes], int]]:
-    """Each one's key, its lines, and how many of its verdicts failed."""
+def _whole_questions(path: Path) -> Iterator[tuple[Key, bytes]]:
+    """Each one's key and lines. The last line may have been cut short, or left as zeros by a power cut."""
     lines: list[bytes] = []
-    current, failed = None, 0
+    current = None
     with path.open("rb") as file:
-        for number, line in enumerate(iter(file.readline, b""), 1):
-            if not line.endswith(b"\n"):
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n") and _TRACE_START.startswith(line.rstrip(b"\0")[: len(_TRACE_START)]):
                 break
             try:
                 row = json.loads(line)
                 key, size = (row["model"], row["qid"]), row["group_size"]
-                if lines and key != current:
+                if not size or (lines and key != current):
                     raise ValueError
             except (ValueError, KeyError, TypeError):
                 raise InputError(f"{path}, line {number}: not as the evaluation wrote it, so it cannot go on") from None
             lines.append(line)
-            current, failed = key, failed + (row.get("verdict") == "failed")
+            current = key
             if len(lines) == size:
-                yield key, lines, failed
-                lines, failed = [], 0
+                yield key, b"".join(lines)
+                lines = []

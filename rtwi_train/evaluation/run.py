@@ -1,28 +1,28 @@
 """Evaluating a model and its adapters on questions."""
 
-import json
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from rtwi_train.backends import ranks
-from rtwi_train.backends.sampling import Sampling, derived_seed
-from rtwi_train.core.files import absolute, naming, replacing
+from rtwi_train.backends.sampling import derived_seed
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.files import absolute, naming, replacing, write_json
 from rtwi_train.core.question import Question
+from rtwi_train.core.sampling import SamplerOptions, Sampling
 from rtwi_train.core.trace import Trace, read_groups, write_traces
-from rtwi_train.data import Origin
-from rtwi_train.data.fingerprints import questions_digest, weights_digest
-from rtwi_train.evaluation.folder import SUMMARY, TRACES, Key, claim, recover, take_in_shards, trace_file
-from rtwi_train.grading.judge import Judge
-from rtwi_train.metrics.tally import Summary, Tally, model_groups, summarise_models
-from rtwi_train.rollout.sampler import Sampler, SamplerOptions
+from rtwi_train.data.fingerprints import model_identity, weights_digest
+from rtwi_train.data.sources import MAX_PROBLEMS_SHOWN, Origin
+from rtwi_train.evaluation import folder
+from rtwi_train.evaluation.report import render_report
+from rtwi_train.evaluation.results import Results
+from rtwi_train.grading.judge import Judge, JudgeError
+from rtwi_train.metrics.tally import Summary, require_graded
+from rtwi_train.rollout.sampler import Sampler
 from rtwi_train.rtwi.voting import VoteOptions
 
 
@@ -45,78 +45,91 @@ def evaluate(
     seed: int = 0,
     judge: Judge | None = None,
     origin: Origin | None = None,
+    report: bool = True,
 ) -> dict[str, Summary]:
-    """Writes traces as it goes, and the summary at the end. Called again, it samples only what is missing.
+    """Writes traces as it goes, and the summary and the report at the end. Called again, it does only what is missing.
 
+    If questions could not be asked, or the judge still owes verdicts, it fails once everything else is written.
     Ranks share out the questions. The first alone gets the summaries.
     """
-    adapters, first = [each.adapter for each in candidates if each.adapter], ranks.rank() == 0
+    adapters, first = [candidate.adapter for candidate in candidates if candidate.adapter], ranks.rank() == 0
     with ExitStack() as stack:
         with ranks.together():
-            sampler = Sampler(model, adapters, options)
+            folder.check_folder(out)
+            sampler, candidates = Sampler(model, adapters, options), _distinct(candidates, out)
             # The base model is asked as the first adapter is, so that the two compare.
-            settings = {each.name: sampler.settings(each.adapter or next(iter(adapters), None)) for each in candidates}
-            done: set[Key] = set()
+            settings = {c.name: sampler.settings(c.adapter or next(iter(adapters), None)) for c in candidates}
+            done: set[folder.Key] = set()
             if first:
-                shared = _describe_run(sampler, questions, vote, options, seed, judge)
-                models = {each.name: _describe(each) | asdict(settings[each.name]) for each in candidates}
-                stack.enter_context(claim(out, shared, models))
-                done = _reopen(out, judge, origin)
+                shared = _describe_run(sampler, vote, options) | {"seed": seed, "judge": judge and judge.model}
+                models = {c.name: _describe(c) | asdict(settings[c.name]) for c in candidates}
+                done = stack.enter_context(folder.claim(out, shared, models, questions))
+                if origin:
+                    origin.save(out)
         done = ranks.gather(done)[0]
         if sampler.server:
             stack.callback(sampler.use, None)
+        problems: list[str] = []
+
+        def skip(error: InputError) -> None:
+            problems.append(str(error))  # not the error itself, whose traceback holds images
+
         for candidate in candidates:
-            missing = [question for question in questions if (candidate.name, question.id) not in done]
+            name, adapter = candidate.name, candidate.adapter
+            missing = [question for question in questions if (name, question.id) not in done]
             if not missing:
                 continue
-            own, finished = missing[ranks.rank() :: ranks.count()], len(questions) - len(missing)
+            share, finished = missing[ranks.rank() :: ranks.count()], len(questions) - len(missing)
             with ranks.together(ranks.BRIEFLY):
-                sampler.use(candidate.adapter)
-                # A continued run draws new numbers.
-                torch.manual_seed(derived_seed(seed, finished, ranks.rank()))
-                groups = sampler.sample(own, candidate.adapter, settings[candidate.name], vote, candidate.control)
-                shown = tqdm(groups, candidate.name, len(own), unit="question", disable=not first)
-                _append(trace_file(out, ranks.rank()), candidate.name, shown, judge)
+                sampler.use(adapter)
+                torch.manual_seed(derived_seed(seed, finished, ranks.rank()))  # a continued run draws new numbers
+                groups = sampler.sample(share, adapter, settings[name], vote, candidate.control, skip)
+                shown = tqdm(groups, name, len(share), unit="question", disable=not first)
+                _append(folder.trace_file(out, ranks.rank()), name, shown, judge)
             with ranks.together():
                 if first:
-                    take_in_shards(out, done)
-        if not first:
-            return {}
-        summaries = _summarise(out / TRACES, vote)
-        with replacing(out / SUMMARY) as file:
-            json.dump(summaries, file, indent=2)
+                    folder.take_in_shards(out, done)
+        unasked = [*dict.fromkeys(problem for of_rank in ranks.gather(problems) for problem in of_rank)]
+        with ranks.together():
+            summaries = _finish(out, questions, vote, judge, report) if first else {}
+            if unasked:
+                heading = f"{len(unasked)} questions could not be asked. Mend them and run again; the rest are kept:"
+                raise InputError("\n".join([heading, *unasked[:MAX_PROBLEMS_SHOWN]]))
+            require_graded(summaries)
     return summaries
 
 
-def _describe_run(
-    sampler: Sampler,
-    questions: Sequence[Question],
-    vote: VoteOptions,
-    options: SamplerOptions,
-    seed: int,
-    judge: Judge | None,
-) -> dict[str, Any]:
+def _distinct(candidates: Sequence[Candidate], out: Path) -> list[Candidate]:
+    """An adapter is one model, however its path is spelt here or in an earlier command."""
+    distinct: dict[tuple[str | None, str | None], Candidate] = {}
+    for candidate in candidates:
+        adapter, control = candidate.adapter, candidate.control
+        name = folder.stored_name(out, candidate.name, adapter, control)
+        distinct.setdefault((adapter and absolute(adapter), control), replace(candidate, name=name))
+    return list(distinct.values())
+
+
+def _describe_run(sampler: Sampler, vote: VoteOptions, options: SamplerOptions) -> folder.Json:
     return {
         "model": absolute(sampler.model_name),
-        "questions": questions_digest(questions),
         "weights": weights_digest(sampler.model_name),
+        **model_identity(sampler.model_name),
         "dtype": sampler.dtype,
         "vllm_context": sampler.server and sampler.server.context_length,
-        "seed": seed,
         "tools": [getattr(tool, "__name__", tool) for tool in options.tools],
-        "judge": judge and judge.model,
         **{name: options.overrides.get(name) for name in vars(Sampling())},
         **(asdict(vote) if vote.mode == "online" else {"mode": vote.mode, "budget": vote.budget}),
     }
 
 
-def _reopen(out: Path, judge: Judge | None, origin: Origin | None) -> set[Key]:
-    if origin:
-        origin.save(out)
-    done, verdicts_owed = recover(out)
-    if judge and verdicts_owed:
-        _judge_again(out / TRACES, judge)
-    return done
+def _describe(candidate: Candidate) -> folder.Json:
+    adapter = candidate.adapter
+    return {
+        "adapter": adapter and absolute(adapter),
+        "adapter_weights": adapter and weights_digest(adapter),
+        **(model_identity(adapter) if adapter else {}),
+        "control": candidate.control,
+    }
 
 
 def _append(path: Path, name: str, groups: Iterable[list[Trace]], judge: Judge | None) -> None:
@@ -124,20 +137,30 @@ def _append(path: Path, name: str, groups: Iterable[list[Trace]], judge: Judge |
         if judge:
             judge.grade(group)
         with naming(path), path.open("a", encoding="utf-8") as file:
-            write_traces(file, [replace(each, model=name, group_size=len(group)) for each in group])
+            write_traces(file, [replace(trace, model=name, group_size=len(group)) for trace in group])
 
 
-def _summarise(path: Path, vote: VoteOptions) -> dict[str, Summary]:
-    """Whole traces also tell what each method would have done online."""
-    tallies: dict[str, Tally] = defaultdict(partial(Tally, vote))
-    replays: dict[str, Tally] = defaultdict(partial(Tally, replace(vote, mode="online")))
-    for name, group in model_groups(path):
-        tallies[name].add(group)
-        if vote.mode == "offline":
-            replays[name].add(group)
-    summaries = summarise_models(tallies)
-    for name, replay in replays.items():
-        summaries[name]["online"] = replay.summary()
+def _finish(
+    out: Path, questions: Sequence[Question], vote: VoteOptions, judge: Judge | None, report: bool
+) -> dict[str, Summary]:
+    """Ask again for the verdicts that failed, then write the summary and the report."""
+    traces = out / folder.TRACES
+    if not traces.stat().st_size:
+        return {}
+    results = Results(traces, vote)
+    if judge and any(summary["ungraded"] for summary in results.summaries.values()):
+        with suppress(JudgeError):
+            judge.check()  # one that is still down would cost all its retries for every question
+            _judge_again(traces, judge)
+            results = Results(traces, vote)
+    summaries = {
+        name: summary | ({"online": results.by_mode["online"][name]} if vote.mode == "offline" else {})
+        for name, summary in results.summaries.items()
+    }
+    folder.check_folder(out)  # hours may have passed
+    write_json(out / folder.SUMMARY, summaries)
+    if report:
+        render_report(out, results, {question.id: question for question in questions})
     return summaries
 
 
@@ -146,9 +169,3 @@ def _judge_again(path: Path, judge: Judge) -> None:
         for group in read_groups(path):
             judge.grade(trace for trace in group if trace.verdict == "failed")
             write_traces(file, group)
-
-
-def _describe(candidate: Candidate) -> dict[str, Any]:
-    adapter = candidate.adapter
-    weights = adapter and weights_digest(adapter)
-    return {"adapter": adapter and absolute(adapter), "adapter_weights": weights, "control": candidate.control}

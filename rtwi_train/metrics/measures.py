@@ -9,6 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from rtwi_train.core.trace import Trace
+from rtwi_train.grading import is_correct_ignoring_format
 from rtwi_train.metrics.cues import call_entropy_share, cue_measures
 from rtwi_train.metrics.statistics import known_mean, pass_at
 from rtwi_train.rollout.cycles import count_cycles, count_oops
@@ -19,6 +20,11 @@ SCORES = ("mining", "reasoning", "leap")
 
 
 class Group:
+    """The traces of one model on one question.
+
+    An accuracy counts a failed verdict as wrong, and its twin `NAME/high` counts it as right.
+    """
+
     def __init__(self, traces: Sequence[Trace]) -> None:
         self.ballots = [Ballot(trace) for trace in traces]
         self.first = traces[0]
@@ -42,12 +48,12 @@ class Group:
     @cached_property
     def trace_measures(self) -> dict[str, float]:
         traces = [ballot.trace for ballot in self.unbiased]
-        graded = [ballot.correct for ballot in self.unbiased if ballot.correct is not None]
-        sizes = [2**power for power in range(len(traces).bit_length())]
         stops = Counter(ballot.trace.stop_reason for ballot in self.ballots if ballot.trace.stop_reason)
         return {
-            **{f"pass@{k}": pass_at(k, sum(graded), len(graded)) for k in sizes},
+            **(self._accuracies() if self.first.ground_truth is not None else {}),
+            "format_rate": fmean(trace.answer is not None for trace in traces),
             "traces": len(self.ballots),
+            "judged": sum(ballot.trace.verdict is not None for ballot in self.ballots),
             "ungraded": sum(ballot.trace.verdict == "failed" for ballot in self.ballots),
             "discarded_tokens": sum(ballot.trace.discarded_tokens for ballot in self.ballots),
             "tokens_per_trace": fmean(len(trace.entropy) for trace in traces),
@@ -59,7 +65,19 @@ class Group:
             **{f"stop/{reason}": count for reason, count in stops.items()},
         }
 
+    def _accuracies(self) -> dict[str, float]:
+        outcomes, measures = [ballot.correct for ballot in self.unbiased], {}
+        unmarked = [ballot.trace for ballot in self.unbiased if ballot.trace.answer is None]
+        right_unmarked = sum(bool(is_correct_ignoring_format(trace)) for trace in unmarked)
+        for suffix, right in (("", outcomes.count(True)), ("/high", len(outcomes) - outcomes.count(False))):
+            for power in range(len(outcomes).bit_length()):
+                measures[f"pass@{2**power}{suffix}"] = pass_at(2**power, right, len(outcomes))
+            if self.first.turns:  # the RTWI authors' files have no text to read an answer from
+                measures[f"any_format{suffix}"] = (right + right_unmarked) / len(outcomes)
+        return measures
+
     def is_right(self, vote: Vote) -> bool | None:
+        """None if there is no ground truth, or the judge failed on the winning answer."""
         if vote.winner:
             return vote.winner.correct
         return None if self.first.ground_truth is None else False
@@ -74,7 +92,7 @@ class Group:
         right = self.is_right(vote)
         miou, consistency = cue_measures([ballot.trace for ballot in vote.kept])
         return {
-            method: math.nan if right is None else right,
+            **({} if self.first.ground_truth is None else {method: bool(right), f"{method}/high": right is not False}),
             f"{method}/tokens": vote.tokens,
             f"{method}/miou": miou,
             f"{method}/cue_consistency": consistency,

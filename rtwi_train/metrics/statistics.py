@@ -32,29 +32,13 @@ def paired_difference(differences: np.ndarray, clusters: np.ndarray) -> dict[str
     return {"difference": mean, "interval": [max(mean - Z * error, -1.0), min(mean + Z * error, 1.0)]}
 
 
-def mean_interval(values: np.ndarray) -> tuple[float, float, float]:
-    """The mean of a few independent runs, and the ends of its Student's t interval. One run gives no interval."""
-    known, mean = values[~np.isnan(values)], known_mean(values)
-    if len(known) < 2:
-        return mean, math.nan, math.nan
-    margin = _student_t(len(known) - 1) * float(known.std(ddof=1)) / math.sqrt(len(known))
-    return mean, mean - margin, mean + margin
-
-
-def _student_t(freedom: int) -> float:
-    """Z's counterpart. With t = sqrt(freedom) tan(angle), the angle's density is cos(angle) ** (freedom - 1)."""
-    edges = np.linspace(0, math.pi / 2, 10_001)
-    mass = (np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1)).cumsum()
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
-
-
 def pass_at(k: int, right: int, total: int) -> float:
     """The chance that k of the traces, drawn without replacement, include a right one."""
     return 1 - math.comb(total - right, k) / math.comb(total, k) if k <= total else math.nan
 
 
 def auroc(scores: np.ndarray, correct: np.ndarray) -> float:
-    """The chance that a right trace outscores a wrong one, ties counting half."""
+    """The chance that a right trace outscores a wrong one, ties counting half. Importing scipy takes a second."""
     known = ~np.isnan(scores)
     right, wrong = scores[known & (correct == 1)], np.sort(scores[known & (correct == 0)])
     if not len(right) or not len(wrong):

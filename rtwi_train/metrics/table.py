@@ -2,30 +2,36 @@
 
 from collections.abc import Mapping, Sequence
 
+from rich.cells import cell_len, set_cell_size
+
 from rtwi_train.metrics.measures import SCORES
 from rtwi_train.metrics.tally import Summary
 
 Rows = list[list[str]]
-LEGEND = "Percent, with 95% intervals; differences are paired. Tokens are sampled tokens."
+LEGEND = (
+    "Percent, with 95% intervals; differences are paired. Tokens are sampled tokens.\n"
+    "Format: traces with a marked answer. Any format: pass@1 if plainly stated answers count too."
+)
 
 
 def model_rows(summaries: Mapping[str, Summary]) -> Rows:
-    rows = [
-        ["", "questions", "pass@1", "majority", "rtwi", "pass@1 vs first", "zoomed", "tokens a trace", "cycles", "oops"]
-    ]
+    """A header, and each model's main figures."""
+    header = ["", "questions", "pass@1", "majority", "rtwi", "pass@1 vs first", "format", "any format"]
+    rows = [[*header, "zoomed", "tokens a trace", "cycles", "oops"]]
     recursive = any(summary["cycles"] > 1 for summary in summaries.values())
     for name, summary in summaries.items():
-        accuracies = [accuracy(summary, measure) for measure in rows[0][2:5]]
+        accuracies = [accuracy(summary, measure) for measure in header[2:5]]
         change = _difference(summary.get("vs_first", {}).get("pass@1"))
         usage = [_percent(summary["tool_rate"]), f"{summary['tokens_per_trace']:.0f}"]
         usage += [
             f"{summary[key]:.2f}" if recursive and summary[key] is not None else "-" for key in ("cycles", "oops")
         ]
-        rows.append([name, str(summary["questions"]), *accuracies, change, *usage])
+        rows.append([name, str(summary["questions"]), *accuracies, change, *_format_cells(summary), *usage])
     return _without_empty_columns(rows)
 
 
 def method_rows(summaries: Mapping[str, Summary]) -> Rows:
+    """A header, and a row for each model and voting method."""
     rows = [["", "method", "accuracy", "vs majority", "tokens saved", "mIoU", "consistency"]]
     for name, summary in summaries.items():
         for method, own in summary["methods"].items():
@@ -37,11 +43,14 @@ def method_rows(summaries: Mapping[str, Summary]) -> Rows:
 
 
 def trace_rows(summaries: Mapping[str, Summary]) -> Rows:
-    passes = [*dict.fromkeys(name for each in summaries.values() for name in each["intervals"] if "@" in name)]
-    rows = [["", *passes, *(f"AUROC {name}" for name in SCORES), "top entropy in calls"]]
+    """A header, and each model's figures about single traces."""
+    names = {name for summary in summaries.values() for name in summary["intervals"] | summary["bounds"]}
+    passes = sorted((name for name in names if "@" in name), key=lambda name: int(name.removeprefix("pass@")))
+    rows = [["", *passes, "format", "any format", *(f"AUROC {name}" for name in SCORES), "top entropy in calls"]]
     for name, summary in summaries.items():
-        shares = [*map(summary.get, passes), *summary["auroc"].values(), summary["call_entropy_share"]]
-        rows.append([name, *map(_percent, shares)])
+        accuracies = [accuracy(summary, measure, interval=False) for measure in passes]
+        shares = map(_percent, [*summary["auroc"].values(), summary["call_entropy_share"]])
+        rows.append([name, *accuracies, *_format_cells(summary), *shares])
     return _without_empty_columns(rows)
 
 
@@ -56,9 +65,13 @@ def by_category(summaries: Mapping[str, Summary]) -> dict[str, Summary]:
 def notes(summaries: Mapping[str, Summary]) -> list[str]:
     """What a reader must know before trusting the figures."""
     lines = []
+    if len({summary["questions"] for summary in summaries.values()}) > 1:
+        lines.append("The models answered different questions. Only the paired differences compare like with like.")
     for name, summary in summaries.items():
         if summary["ungraded"]:
-            lines.append(f"{name}: the judge failed on {summary['ungraded']} traces, which are left out.")
+            lines.append(f'{name}: the judge failed on {summary["ungraded"]} traces. "A to B" are bounds.')
+        if summary["judged"] and summary["format_rate"] < 1:
+            lines.append(f"{name}: the judge sees only marked answers, so any format is a lower bound.")
         if summary["token_saving_is_estimated"]:
             lines.append(
                 f"{name}: a live run. pass@k and the cost of the full budget come from its warm-up traces. "
@@ -76,13 +89,14 @@ def notes(summaries: Mapping[str, Summary]) -> list[str]:
 
 
 def format_tables(*tables: Rows, remarks: Sequence[str] = ()) -> str:
-    return "\n\n".join([*map(align, tables), "\n".join(map(printable, [LEGEND, *remarks]))])
+    return "\n\n".join([*map(align, tables), "\n".join(map(printable, [*LEGEND.splitlines(), *remarks]))])
 
 
 def align(rows: Sequence[Sequence[str]]) -> str:
+    """Plain lines of any length, in columns that stay straight with wide characters."""
     rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)
 
 
 def printable(text: str) -> str:
@@ -90,11 +104,16 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def accuracy(summary: Summary, measure: str) -> str:
-    if measure not in summary:
-        return "-"
+def accuracy(summary: Summary, measure: str, interval: bool = True) -> str:
+    """In percent. Where failed verdicts leave it open, its bounds."""
+    if measure not in summary["intervals"]:
+        return " to ".join(map(_percent, summary["bounds"].get(measure, [None])))
     low, high = summary["intervals"][measure]
-    return f"{100 * summary[measure]:.1f} [{100 * low:.0f}, {100 * high:.0f}]"
+    return _percent(summary[measure]) + (f" [{100 * low:.0f}, {100 * high:.0f}]" if interval else "")
+
+
+def _format_cells(summary: Summary) -> list[str]:
+    return [_percent(summary["format_rate"]), accuracy(summary, "any_format", interval=False)]
 
 
 def _difference(paired: Summary | None) -> str:

@@ -1,22 +1,25 @@
 """Measures of many questions, and their summary. A question takes a few hundred bytes here."""
 
 import math
+import re
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rtwi_train.core.errors import InputError
 from rtwi_train.core.trace import read_groups
 from rtwi_train.metrics.measures import SCORES, Group
 from rtwi_train.metrics.statistics import auroc, known_mean, paired_difference, wilson_interval
 from rtwi_train.rtwi.voting import METHODS, Unavailable, Vote, VoteOptions, vote
 
 Summary = dict[str, Any]
-_MEANS = ("tokens_per_trace", "cycles", "oops", "tool_rate", "call_entropy_share")
+_COUNTS = ("traces", "judged", "ungraded", "discarded_tokens")
+_MEANS = ("format_rate", "tokens_per_trace", "cycles", "oops", "tool_rate", "call_entropy_share")
 
 
 class _Row(NamedTuple):
@@ -38,6 +41,7 @@ class Tally:
         self._rows: dict[str | int, _Row] = {}
 
     def add(self, group: Group) -> dict[str, Vote]:
+        """Count one question, and return each method's vote on it."""
         votes, measures = {}, dict(group.trace_measures)
         for method in list(self.methods):
             try:
@@ -66,8 +70,10 @@ class Tally:
     def qids(self) -> list[str | int]:
         return list(self._rows)
 
-    def scores(self, qids: Iterable[str | int]) -> np.ndarray:
-        return np.frombuffer(b"".join(self._rows[qid].scores for qid in qids), np.float32).reshape(-1, 4)
+    def scores(self, qids: Sequence[str | int]) -> np.ndarray:
+        """(traces, 4): the questions' `Group.score_table`s. Empty while any verdict is missing."""
+        tables = [] if self.column("ungraded", qids).any() else [self._rows[qid].scores for qid in qids]
+        return np.frombuffer(b"".join(tables), np.float32).reshape(-1, 4)
 
     def summary(self) -> Summary:
         by_category = defaultdict(list)
@@ -87,25 +93,34 @@ class Tally:
 
     def difference_from(self, other: "Tally") -> Summary:
         """Paired over the questions that both have."""
-        names = ["pass@1", *(method for method in self.methods if method in other.methods)]
-        clusters = self._clusters(self.qids)
-        return {name: paired_difference(self.column(name) - other.column(name, self.qids), clusters) for name in names}
+        names = ["pass@1", "any_format", *(method for method in self.methods if method in other.methods)]
+        qids, clusters = self.qids, self._clusters(self.qids)
+        return {
+            name: paired_difference(self._graded(name, qids) - other._graded(name, qids), clusters) for name in names
+        }
+
+    def _graded(self, name: str, qids: Sequence[str | int]) -> np.ndarray:
+        """An accuracy for each question, or for none if a failed verdict leaves any open: the rest would be biased."""
+        low, high = self.column(name, qids), self.column(f"{name}/high", qids)
+        return low * math.nan if (low < high).any() else low
 
     def _clusters(self, qids: Sequence[str | int]) -> np.ndarray:
         return np.array([hash(self._rows[qid].cluster) for qid in qids])
 
     def _summarise(self, qids: Sequence[str | int]) -> Summary:
         clusters, scores = self._clusters(qids), self.scores(qids)
-        summary: Summary = {"intervals": {}}
-        for name in [*(name for name in self._names if name.startswith("pass@")), *self.methods]:
+        summary: Summary = {"intervals": {}, "bounds": {}}
+        for name in [*(name for name in self._names if re.fullmatch(r"pass@\d+", name)), "any_format", *self.methods]:
             values = self.column(name, qids)
-            if count := len(np.unique(clusters[~np.isnan(values)])):
-                summary[name] = known_mean(values)
-                summary["intervals"][name] = wilson_interval(summary[name], count)
+            low, high = known_mean(values), known_mean(self.column(f"{name}/high", qids))
+            if low < high:
+                summary["bounds"][name] = [low, high]
+            elif count := len(np.unique(clusters[~np.isnan(values)])):
+                summary[name], summary["intervals"][name] = low, wilson_interval(low, count)
         return {
             **summary,
             "questions": len(qids),
-            **{name: int(self.column(name, qids).sum()) for name in ("traces", "ungraded", "discarded_tokens")},
+            **{name: int(self.column(name, qids).sum()) for name in _COUNTS},
             **{name: self._mean(name, qids) for name in _MEANS},
             "auroc": {name: _number(auroc(scores[:, at], scores[:, 3])) for at, name in enumerate(SCORES)},
             "methods": {method: self._summarise_method(method, qids, clusters) for method in self.methods},
@@ -113,7 +128,7 @@ class Tally:
 
     def _summarise_method(self, method: str, qids: Sequence[str | int], clusters: np.ndarray) -> Summary:
         tokens = self.column(f"{method}/tokens", qids)
-        differences = self.column(method, qids) - self.column("majority", qids)
+        differences = self._graded(method, qids) - self._graded("majority", qids)
         return {
             "tokens_per_question": float(tokens.mean()),
             "token_saving": float(1 - tokens.sum() / self.column("tokens_full", qids).sum()),
@@ -132,6 +147,18 @@ def summarise_models(tallies: dict[str, Tally]) -> dict[str, Summary]:
         name: tally.summary() | ({} if tally is first else {"vs_first": tally.difference_from(first)})
         for name, tally in tallies.items()
     }
+
+
+def require_graded(summaries: Mapping[str, Summary]) -> None:
+    """Fail if the judge still owes verdicts. Call it once the summaries have been shown or saved."""
+    owed = [
+        f"{summary['ungraded']} traces of {name!r}"
+        + (" (pass@1 is {:.1%} to {:.1%})".format(*bounds) if (bounds := summary["bounds"].get("pass@1")) else "")
+        for name, summary in summaries.items()
+        if summary["ungraded"]
+    ]
+    if owed:
+        raise InputError(f"the judge failed on {', '.join(owed)}. Run the evaluation again to finish the grading")
 
 
 def model_groups(path: Path) -> Iterable[tuple[str, Group]]:

@@ -25,6 +25,7 @@ from rtwi_train.models.loading import base_model_of, has_fast_bfloat16, load_ada
 from rtwi_train.models.policy import Policy
 from rtwi_train.rollout.episode import Environment
 from rtwi_train.rollout.loop import roll_out
+from rtwi_train.rollout.posing import Skip
 from rtwi_train.rollout.tools import Toolbox
 from rtwi_train.rtwi.voting import VoteOptions
 
@@ -89,12 +90,13 @@ class Sampler:
         settings: Settings,
         vote: VoteOptions,
         control: str | None = None,
+        skip: Skip | None = None,
     ) -> Iterator[list[Trace]]:
         self._family.check_questions(questions)
         self.use(adapter)
         environment, budget = Environment(self._family, settings, self._toolbox, control), vote.budget or PAPER_BUDGET
         wave, plan = (self._options.wave, partial(LivePlan, vote, budget)) if vote.mode == "online" else (budget, None)
-        for group in roll_out(self.engine(), environment, questions, wave, plan):
+        for group in roll_out(self.engine(), environment, questions, wave, plan, skip):
             yield [episode.trace for episode in group]
 
     def _connect(self, urls: str, adapters: Sequence[str]) -> VLLMServer:

@@ -2,8 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from html import escape
-from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +9,8 @@ import numpy as np
 from ablation.arms import COLD_START
 from ablation.results import TRAINING, Results
 from ablation.tables import format_comparison
-from rtwi_train.core.files import read_json, replacing
-from rtwi_train.evaluation.report.charts import line_chart
+from rtwi_train.core.files import read_json, refuse_foreign, replacing, starts_like
+from rtwi_train.evaluation.report.charts import TEMPLATES, line_chart
 from rtwi_train.metrics.statistics import known_mean
 
 CHARTS = {
@@ -22,11 +20,24 @@ CHARTS = {
     "Reasoning entropy": "reasoning/entropy",
     "AUROC of reasoning": "auroc/reasoning",
 }
+FILE_NAME = "curves.html"
+PAGE = """<!doctype html><meta charset="utf-8"><title>{{ title }}</title><style>{% include "page.css" %}</style>
+<h1>{{ title }}</h1>
+{% for heading, charts in sections.items() %}<h2>{{ heading }}</h2><div class="charts">{{ charts | safe }}</div>
+{% endfor %}<h2>Test</h2><pre class="scroll">{{ tables }}</pre>"""
 
 History = list[dict[str, float]]
 
 
+def check_curves(out: Path) -> None:
+    """Refuse to write over a page that is not ours, which starts with our title and style."""
+    ours = rb'<!doctype html><meta charset="utf-8"><title>[^<]*</title><style>.*\.charts'
+    refuse_foreign(out / FILE_NAME, lambda path: starts_like(path, ours))
+
+
 def write_curves(out: Path, results: Results) -> Path:
+    """Write the page, and return its path."""
+    check_curves(out)
     histories = {
         arm: {seed: read_json(out / f"seed-{seed}" / arm / TRAINING) for seed in runs}
         for arm, runs in results.items()
@@ -37,14 +48,13 @@ def write_curves(out: Path, results: Results) -> Path:
     shared = [seed for seed in seeds if all(seed in own for own in histories.values())]
     sections = {f"Mean of seeds {', '.join(map(str, shared))}": shared} if len(shared) > 1 else {}
     sections |= {f"Seed {seed}": [seed] for seed in seeds}
-    style = files("rtwi_train.evaluation.report").joinpath("page.css").read_text("utf-8")
-    title = escape(out.resolve().name)
-    with replacing(out / "curves.html") as file:
-        file.write(f'<!doctype html><meta charset="utf-8"><title>{title}</title><style>{style}</style><h1>{title}</h1>')
-        for heading, chosen in sections.items():
-            file.write(f'<h2>{heading}</h2><div class="charts">{_charts(histories, chosen)}</div>')
-        file.write(f'<h2>Test</h2><pre class="scroll">{escape(format_comparison(results))}</pre>')
-    return out / "curves.html"
+    charts = {heading: _charts(histories, chosen) for heading, chosen in sections.items()}
+    page = TEMPLATES.from_string(PAGE).render(
+        title=out.resolve().name, sections=charts, tables=format_comparison(results)
+    )
+    with replacing(out / FILE_NAME) as file:
+        file.write(page)
+    return out / FILE_NAME
 
 
 def _charts(histories: dict[str, dict[int, History]], seeds: list[int]) -> str:

@@ -9,7 +9,7 @@ from ablation.arms import SHAPED, arm_arguments
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.question import Question
 from rtwi_train.data import load_questions
-from rtwi_train.data.fingerprints import questions_digest, weights_digest
+from rtwi_train.data.fingerprints import model_identity, questions_digest, weights_digest
 from rtwi_train.demo.toy import Toy
 from rtwi_train.training.config import RTWIConfig
 from rtwi_train.training.parsing import parse_config
@@ -73,10 +73,14 @@ class Experiment:
             raise InputError(f"{self.source} must set `data`, and `model_name_or_path` or `adapter`")
         if config.world_size > 1:
             raise InputError("an ablation runs in one process; to use several devices, give each its own --seeds")
-        weights = [weights_digest(name) for name in (config.model_name_or_path, config.adapter) if name]
         toy = self.source if isinstance(self.source, Toy) else None
+        sources = {} if toy else {"model": config.model_name_or_path, "adapter": config.adapter}
+        named = {role: name for role, name in sources.items() if name}
         return {
-            "cold start": [toy.cold_start_level, toy.cold_start_steps] if toy else weights,
+            "cold start": [toy.cold_start_level, toy.cold_start_steps]
+            if toy
+            else [*map(weights_digest, named.values())],
+            **{f"{role} {key}": value for role, name in named.items() for key, value in model_identity(name).items()},
             "training questions": questions_digest(questions_for(config, config.data)),
             "test questions": questions_digest(questions_for(config, self.test_source(0))),
             "budget": self.budget,

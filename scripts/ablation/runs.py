@@ -2,26 +2,35 @@
 
 import gc
 import json
-import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
+from itertools import product
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
 from ablation.arms import COLD_START, SHAPED
+from ablation.curves import check_curves
 from ablation.experiment import Experiment, questions_for
 from ablation.results import RESULT, TRAINING, Result, measure
-from rtwi_train.core.errors import InputError
-from rtwi_train.core.files import checkpoints_with, occupying, read_json, replacing
+from rtwi_train.core.errors import InputError, refuse_changes
+from rtwi_train.core.files import (
+    checkpoints_with,
+    drafting,
+    json_object,
+    occupying,
+    read_json,
+    refuse_foreign,
+    write_json,
+)
 from rtwi_train.core.settings import Settings
 from rtwi_train.data import Origin
 from rtwi_train.demo.progress import train_and_save
 from rtwi_train.demo.toy import Toy
-from rtwi_train.evaluation.folder import TRACES
+from rtwi_train.evaluation.folder import TRACES, check_folder
 from rtwi_train.evaluation.run import Candidate, evaluate
 from rtwi_train.grading.judge import judge_for
 from rtwi_train.rollout.sampler import SamplerOptions
@@ -39,6 +48,9 @@ def run_arms(experiment: Experiment, arms: Sequence[str], seeds: Sequence[int]) 
     settings = experiment.describe()
     config = experiment.checked_config(SHAPED)
     judge_for(questions_for(config, experiment.test_source(0)), config.judge_url, config.judge_model, "--judge_")
+    check_curves(experiment.out)
+    for seed, arm in product(seeds, arms):
+        check_folder(experiment.seed_folder(seed) / arm / "eval")
     _claim(experiment.out, settings)
     for seed in dict.fromkeys(seeds):
         with occupying(experiment.seed_folder(seed), "ablation"):
@@ -47,25 +59,20 @@ def run_arms(experiment: Experiment, arms: Sequence[str], seeds: Sequence[int]) 
                 if not (folder / RESULT).exists():
                     with redirect_stdout(sys.stderr):  # stdout is for results
                         print(f"Seed {seed}, {arm}")
-                        _write(folder / RESULT, _run(experiment, arm, seed, folder))
+                        write_json(folder / RESULT, _run(experiment, arm, seed, folder))
                     gc.collect()  # a trainer's cycles would hold its model through the next run
                 yield read_json(folder / RESULT)
 
 
-def _claim(out: Path, settings: dict[str, Any]) -> None:
+def _claim(out: Path, settings: dict[str, object]) -> None:
     settings = json.loads(json.dumps({"version": FORMAT_VERSION, **settings}, default=str))
-    if (out / MANIFEST).exists() and any(out.glob("*/[!.]*")):
-        earlier = read_json(out / MANIFEST)
-        changed = [name for name in settings if earlier.get(name, settings[name]) != settings[name]]
-        if changed:
-            listed = "; ".join(
-                f"{name} was {earlier[name]!r:.60} and is now {settings[name]!r:.60}" for name in changed
-            )
-            raise InputError(f"{out} holds an ablation with other settings, so choose another --out: {listed}")
-    elif not (out / MANIFEST).exists() and out.exists() and any(out.glob("[!.]*")):
+    refuse_foreign(out / MANIFEST, lambda path: json_object(path).keys() >= {"version", "cold start"})
+    if not (out / MANIFEST).exists() and any(out.glob("[!.]*")):
         raise InputError(f"{out} is not empty and holds no ablation; choose another --out")
-    else:
-        _write(out / MANIFEST, settings)
+    if any(out.glob("*/[!.]*")):  # some work has been done
+        problem = f"{out} holds an ablation with other settings, so choose another --out"
+        refuse_changes(read_json(out / MANIFEST), settings, problem)
+    write_json(out / MANIFEST, settings)
 
 
 def _run(experiment: Experiment, arm: str, seed: int, folder: Path) -> Result:
@@ -73,7 +80,7 @@ def _run(experiment: Experiment, arm: str, seed: int, folder: Path) -> Result:
         _cold_start_once(experiment.source, experiment.toy_model(seed), seed)
     started = time.process_time()
     if arm != COLD_START and not (folder / TRAINING).exists():
-        _write(folder / TRAINING, _train(experiment, arm, seed, folder / "train"))
+        write_json(folder / TRAINING, _train(experiment, arm, seed, folder / "train"))
         gc.collect()
     figures = _evaluate(experiment, arm, seed, folder)
     return {"arm": arm, "seed": seed, **figures, "cpu_seconds": round(time.process_time() - started, 1)}
@@ -82,16 +89,14 @@ def _run(experiment: Experiment, arm: str, seed: int, folder: Path) -> Result:
 def _cold_start_once(toy: Toy, model: Path, seed: int) -> None:
     with FileLock(model.with_name(".model.lock")):  # another seed's process may be making the same one
         if not model.exists():
-            draft = model.with_name(".model")
-            shutil.rmtree(draft, ignore_errors=True)
-            toy.cold_start(draft, seed)
-            draft.rename(model)
+            with drafting(model) as draft:
+                toy.cold_start(draft, seed)
 
 
 def _train(experiment: Experiment, arm: str, seed: int, out: Path) -> list[dict[str, float]]:
     resume = bool(checkpoints_with(out, "trainer_state.json"))
-    if not resume:
-        shutil.rmtree(out, ignore_errors=True)  # of a run that was cut short before its first checkpoint
+    if not resume and out.exists():  # cut short before its first checkpoint. It may hold a user's files too
+        out.rename(tempfile.mkdtemp(prefix="train-cut-short-", dir=out.parent))
     trainer = RTWITrainer(args=experiment.config(arm, seed, out, resume))
     train_and_save(trainer)
     if (state := trainer.state).global_step < state.max_steps:
@@ -115,13 +120,7 @@ def _evaluate(experiment: Experiment, arm: str, seed: int, folder: Path) -> Resu
     )
     judge = judge_for(questions, config.judge_url, config.judge_model, "--judge_")
     vote, origin = VoteOptions(budget=experiment.budget), Origin.of(source, config.columns or ())
-    summaries = evaluate(model, [Candidate(arm, adapter)], questions, out, vote, options, seed, judge, origin)
-    if ungraded := summaries[arm]["ungraded"]:
-        raise InputError(f"the judge failed on {ungraded} traces of {out}; run again to ask it again")
+    summaries = evaluate(
+        model, [Candidate(arm, adapter)], questions, out, vote, options, seed, judge, origin, report=False
+    )
     return measure(summaries[arm], out / TRACES)
-
-
-def _write(path: Path, content: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        json.dump(content, file, indent=2)

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from scipy import stats
 
 from ablation.arms import BASELINE, COLD_START, CONTROL, SHAPED
 from ablation.results import ACCURACIES, PREDICTORS, STAGES, Result, Results
-from rtwi_train.metrics.statistics import known_mean, mean_interval
+from rtwi_train.metrics.statistics import known_mean
 from rtwi_train.metrics.table import Rows, align
 
 LEGEND = (
@@ -76,6 +77,13 @@ def _column(runs: Iterable[Result], name: str) -> np.ndarray:
 def _mean(runs: Iterable[Result], name: str) -> str:
     scale, decimals = SCALES.get(name, (100, 1))
     return "-" if math.isnan(mean := known_mean(_column(runs, name))) else f"{scale * mean:.{decimals}f}"
+
+
+def mean_interval(values: np.ndarray) -> tuple[float, float, float]:
+    """The mean of a few independent runs, and the ends of its Student's t interval. One run gives no interval."""
+    known, mean = values[~np.isnan(values)], known_mean(values)
+    margin = stats.t.ppf(0.975, len(known) - 1) * stats.sem(known) if len(known) > 1 else math.nan
+    return mean, mean - margin, mean + margin
 
 
 def _interval(shares: np.ndarray, signed: bool = False) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
+from huggingface_hub import constants as hub
 from PIL import Image
 
 import tiny
@@ -23,7 +25,11 @@ from rtwi_train.cli import main
 from rtwi_train.core.trace import read_groups, read_traces, write_traces
 from rtwi_train.data import load_questions
 from rtwi_train.data.images import question_image
+from rtwi_train.evaluation.export import export_mixed
 from rtwi_train.evaluation.live import LivePlan
+from rtwi_train.evaluation.run import Candidate, evaluate
+from rtwi_train.grading.judge import Judge
+from rtwi_train.metrics.tally import Tally
 from rtwi_train.models.loading import load_family, load_model
 from rtwi_train.rollout.sampler import Sampler, SamplerOptions
 from rtwi_train.rtwi.voting import Ballot, VoteOptions, vote
@@ -39,6 +45,14 @@ def command(learner, tmp_path, monkeypatch):
 
 def summary():
     return json.loads(Path("out/summary.json").read_text())
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
 
 
 def refusal(arguments, capsys):
@@ -142,7 +156,7 @@ def test_other_settings_are_not_mixed_in_but_controls_can_be_added(command, caps
     for extra, cause in (
         ("--budget 3", "budget was 2"),
         ("--max-turns 2", "max_turns was 4"),
-        ("--limit 2", "questions"),
+        ("--limit 2", "2 finished questions are missing"),
     ):
         assert cause in refusal([*command, *extra.split()], capsys)
     with FileLock("out/.lock"):
@@ -158,7 +172,10 @@ def test_changed_weights_or_images_are_not_mixed_in(command, learner, capsys):
     command += ["--model", "copy/model", "--data", "copy/questions.jsonl", "--budget", "1"]
     main(command)
     tiny.noise(128, 128, 9).save("copy/q3.png")
-    assert "questions was" in refusal(command, capsys)
+    assert "image has changed (the first has id 'q3')" in refusal(command, capsys)
+    shutil.copy(learner / "q3.png", "copy")
+    edit_json("copy/model/config.json", eos_token_id=1)
+    assert "configuration was" in refusal(command, capsys)
     tiny.qwen()[0].save_pretrained("copy/model")
     assert "weights was" in refusal(command, capsys)
 
@@ -209,7 +226,7 @@ def test_mixed_questions_are_exported_as_a_training_file(command):
     assert question_image(exported[0]).tobytes() == originals[0].image().tobytes()
 
 
-def test_verdicts_that_the_judge_owes_are_asked_again(command, learner, judge_server):
+def test_owed_verdicts_give_bounds_and_fail_until_they_are_given(command, learner, judge_server, capsys):
     rows = [
         replace(each, answer="just a cat", image=question_image(each))
         for each in load_questions(learner / "questions.jsonl")
@@ -217,12 +234,19 @@ def test_verdicts_that_the_judge_owes_are_asked_again(command, learner, judge_se
     tiny.write_questions(Path("free.jsonl"), rows)
     command += ["--data", "free.jsonl", "--budget", "4", "--judge-url", judge_server.url, "--judge-model", "any"]
     judge_server.interfere = lambda candidate: candidate == "A" and 500
-    main(command)
+    assert "the judge failed on" in refusal([*command, "--export-mixed", "mixed.jsonl"], capsys)
     first = list(read_traces(TRACES))
-    assert summary()["base"]["ungraded"] == sum(trace.answer == "A" for trace in first) > 0
+    owed = sum(trace.answer == "A" for trace in first)
+    right = sum(trace.verdict == "right" for trace in first)
+    low, high = right / 16, (right + owed) / 16
+    assert summary()["base"]["ungraded"] == owed > 0 and not Path("mixed.jsonl").exists()
+    assert summary()["base"]["bounds"]["pass@1"] == [low, high] and "pass@1" not in summary()["base"]
+    Path("out/report.html").unlink()
+    assert f"pass@1 is {low:.1%} to {high:.1%}" in refusal(["report", "out"], capsys)
+    assert f"<td>{100 * low:.1f} to {100 * high:.1f}</td>" in Path("out/report.html").read_text()
     judge_server.interfere = lambda candidate: None
     main(command)
-    assert summary()["base"]["ungraded"] == 0
+    assert (summary()["base"]["ungraded"], summary()["base"]["pass@1"]) == (0, high)
     assert list(read_traces(TRACES)) == [replace(t, verdict="right") if t.answer == "A" else t for t in first]
 
 
@@ -251,3 +275,117 @@ def test_the_files_of_killed_ranks_are_taken_in_once(command):
     main([*command, "--budget", "2"])
     assert TRACES.read_text().startswith("".join(lines[:6])) and not list(Path("out").glob("*.part"))
     assert sorted(group[0].qid for group in read_groups(TRACES)) == ["q0", "q1", "q2", "q3"]
+
+
+FOREIGN = {
+    "data.json": '[{"question": "What?", "answer": "A"}]',
+    "summary.json": '{"mine": {"accuracy": 1}}',
+    "report.html": "<!doctype html><title>Mine</title>",
+    "run.json": '{"version": 1}',
+    "traces.jsonl": '{"qid": "q0", "note": "one line, with no end"}',
+    "traces.rank-1.part": "notes",
+}
+
+
+@pytest.mark.parametrize("holds_a_run", [False, True])
+def test_files_of_the_user_are_refused_before_any_work(command, capsys, monkeypatch, holds_a_run):
+    command += ["--budget", "1"]
+    main(command) if holds_a_run else Path("out").mkdir()
+    monkeypatch.setattr(Sampler, "use", None)
+    for name, text in FOREIGN.items():
+        shutil.copytree("out", folder := Path(f"with-{name}"))
+        (folder / name).write_text(text)
+        before = contents(folder)
+        assert str(folder / name) in refusal([*command, "--out", str(folder), "--controls", "no-tool"], capsys)
+        assert contents(folder) == before and (folder / name).read_text() == text
+
+
+def test_the_report_and_the_export_leave_files_of_the_user_alone(command, capsys):
+    main([*command, "--budget", "1"])
+    for name in ("data.json", "run.json", "report.html"):
+        Path("out", name).write_text(FOREIGN[name])
+    Path("mixed-images").write_text("notes")
+    before = contents(".")
+    assert "report.html already exists" in refusal(["report", "out"], capsys)
+    for path in (TRACES, Path("mixed.jsonl")):
+        with pytest.raises(InputError, match=r"needs a new|already exists"):
+            export_mixed(TRACES, "base", [], path)
+    assert contents(".") == before
+    Path("out/report.html").unlink()
+    main(["report", "out"])
+    assert all(Path("out", name).read_text() == FOREIGN[name] for name in ("data.json", "run.json"))
+
+
+def test_a_truncated_image_costs_only_its_own_question(command, learner, capsys):
+    shutil.copytree(learner, "copy")
+    command += ["--data", "copy/questions.jsonl", "--budget", "2"]
+    os.truncate("copy/q1.png", 500)
+    assert "question 'q1': cannot read the image" in refusal(command, capsys)
+    assert sorted(group[0].qid for group in read_groups(TRACES)) == ["q0", "q2", "q3"]
+    finished = TRACES.read_bytes()
+    shutil.copy(learner / "q1.png", "copy")
+    main(command)
+    assert TRACES.read_bytes().startswith(finished) and summary()["base"]["questions"] == 4
+
+
+def test_an_adapter_is_one_model_under_any_spelling_and_may_not_be_edited(command, learner, capsys):
+    tiny.scripted_trainer(str(learner / "model"), "adapter").save_model()
+    Path("link").symlink_to("adapter")
+    command += ["--no-base", "--budget", "1", "--max-turn-tokens", "4", "--adapter"]
+    main([*command, "adapter", "./adapter"])
+    before = TRACES.read_bytes()
+    main([*command, "adapter/", "link", str(Path("adapter").absolute())])
+    assert list(summary()) == ["adapter"] and TRACES.read_bytes() == before
+    edit_json("adapter/adapter_config.json", lora_alpha=256)
+    assert re.search(r"lora_alpha was \d+ and is now 256", refusal([*command, "adapter/"], capsys))
+
+
+def test_a_new_revision_on_the_hub_is_refused(command, learner, capsys, monkeypatch, tmp_path):
+    """Offline, with the repositories in a cache of our own."""
+
+    def publish(name, source, commit):
+        repository = tmp_path / "hub" / f"models--lab--{name}"
+        shutil.copytree(source, repository / "snapshots" / commit)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(commit)
+
+    monkeypatch.setattr(hub, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
+    tiny.scripted_trainer(str(learner / "model"), "adapter").save_model()
+    publish("model", learner / "model", "a" * 40)
+    publish("adapter", "adapter", "b" * 40)
+    command += ["--model", "lab/model", "--adapter", "lab/adapter", "--no-base", "--budget", "1"]
+    main(command)
+    publish("adapter", "adapter", "c" * 40)
+    assert f"revision was '{'b' * 40}' and is now '{'c' * 40}'" in refusal(command, capsys)
+    publish("model", learner / "model", "d" * 40)
+    assert f"revision was '{'a' * 40}' and is now '{'d' * 40}'" in refusal(command, capsys)
+
+
+def test_a_folder_of_an_earlier_release_goes_on(command, capsys):
+    """Its run.json had one digest for all questions, none of the configuration, and at first no cycles."""
+    main(command := [*command, "--budget", "1"])
+    manifest, lines = json.loads(Path("out/run.json").read_text()), TRACES.read_text().splitlines(keepends=True)
+    del manifest["questions"], manifest["shared"]["configuration"], manifest["models"]["base"]["max_cycles"]
+    Path("out/run.json").write_text(json.dumps(manifest))
+    TRACES.write_text(lines[0])
+    assert "questions was" in refusal([*command, "--limit", "3"], capsys)
+    assert "max_cycles was 1 and is now 4" in refusal([*command, "--max-cycles", "4"], capsys)
+    main(command)
+    assert TRACES.read_text().startswith(lines[0]) and summary()["base"]["questions"] == 4
+
+
+def test_a_passing_fault_of_the_judge_is_made_good_in_the_same_run(command, learner, judge_server):
+    rows = [replace(row, answer="just a cat") for row in load_questions(learner / "questions.jsonl")]
+    judge_server.interfere = lambda candidate: "blue" not in judge_server.asked and 503  # until it is checked
+    arguments = Path("out"), VoteOptions(budget=2), SamplerOptions(), 0, Judge(judge_server.url, "any")
+    summaries = evaluate(str(learner / "model"), [Candidate("base")], rows, *arguments)
+    assert judge_server.asked[0] != "blue" and summaries["base"]["ungraded"] == 0 < summaries["base"]["judged"]
+
+
+def test_the_summary_and_the_report_share_one_tally(command, learner, monkeypatch):
+    added, add = Counter(), Tally.add
+    monkeypatch.setattr(Tally, "add", lambda self, group: added.update([self.options.mode]) or add(self, group))
+    arguments = load_questions(learner / "questions.jsonl"), Path("out"), VoteOptions(budget=1), SamplerOptions()
+    evaluate(str(learner / "model"), [Candidate("base")], *arguments)
+    assert added == {"offline": 4, "online": 4} and "any format" in Path("out/report.html").read_text()

@@ -4,8 +4,11 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from rtwi_train.core.trace import Turn
+from rtwi_train.metrics import table
 from rtwi_train.metrics.cues import call_entropy_share, cue_measures
 from rtwi_train.metrics.measures import Group
 from rtwi_train.metrics.statistics import auroc, paired_difference, pass_at, wilson_interval
@@ -34,12 +37,15 @@ def test_pass_at_k_counts_subsets():
 
 @pytest.mark.parametrize(("count", "copies"), [(8, 1), (40, 1), (200, 1), (50, 4)])
 def test_paired_intervals_cover_the_truth(count, copies):
-    rng, covered = np.random.default_rng(0), []
+    rng, covered, widths = np.random.default_rng(0), [], []
     for _ in range(1000):
         differences = rng.choice([1.0, -1.0, 0.0], count, p=[0.15, 0.05, 0.8]).repeat(copies)
         low, high = paired_difference(differences, np.arange(count).repeat(copies))["interval"]
         covered.append(low <= 0.1 <= high)
-    assert 0.93 <= np.mean(covered) < (0.98 if count >= 200 else 1.01)
+        widths.append(high - low)
+    assert np.mean(covered) >= 0.93
+    # Covering is easy for a wide interval. The differences' variance is 0.19; the made-up win and loss add a little.
+    assert np.mean(widths) / (2 * 1.96 * math.sqrt(0.19 / count)) == pytest.approx(1, abs=5 / count)
 
 
 def looking_at(*boxes):
@@ -93,3 +99,57 @@ def test_a_summary_by_hand():
 
 def test_rows_of_one_cluster_count_once_in_intervals():
     assert tally_of(["A"] * 3, cluster="same").summary()["intervals"]["majority"] == wilson_interval(1, 1)
+
+
+def judged(questions):
+    """Each question is a list of (answer, verdict)."""
+    tally = Tally(VoteOptions(), ["majority", "rtwi"])
+    for qid, pairs in enumerate(questions):
+        traces = [make_trace([0.1 * n], answer=a, idx=n, qid=qid, verdict=v) for n, (a, v) in enumerate(pairs)]
+        tally.add(Group(traces))
+    return tally
+
+
+@settings(max_examples=40)
+@given(st.lists(st.lists(st.sampled_from(["A", "cat", "dog", "hat"]), min_size=2, max_size=2), min_size=1, max_size=3))
+def test_bounds_are_what_the_missing_verdicts_could_give(answers):
+    """The verdicts on "cat" and "dog" fail. A figure is given only if it is the same however they turn out."""
+
+    def tally_if(cat, dog):
+        verdicts = {"A": None, "hat": "wrong", "cat": cat, "dog": dog}
+        return judged([[(answer, verdicts[answer]) for answer in group] for group in answers])
+
+    possible = [tally_if(cat, dog).summary() for cat in ("right", "wrong") for dog in ("right", "wrong")]
+    summary = summarise_models({"first": tally_if("right", "right"), "failed": tally_if("failed", "failed")})["failed"]
+    for name in ("pass@1", "pass@2", "any_format", "majority", "rtwi"):
+        low, high = min(figures := [other[name] for other in possible]), max(figures)
+        assert (summary.get(name), summary["bounds"].get(name)) == ((low, None) if low == high else (None, [low, high]))
+        assert (summary["vs_first"].get(name) is None) == (low < high or name == "pass@2")
+    if summary["ungraded"]:
+        assert set(summary["auroc"].values()) == {None}
+
+
+def test_format_and_accuracy_are_told_apart():
+    def saying(text, idx, answer=None, stop_reason="no_answer"):
+        trace = make_trace([0.1], answer=answer, idx=idx, stop_reason=stop_reason)
+        trace.turns[0].text = text
+        return trace
+
+    traces = [
+        saying("\\boxed{A}", 0, "A", "answer"),
+        saying("\\boxed{B}", 1, "B", "answer"),
+        saying("The answer is A.", 2),
+        saying("The answer is B.", 3),
+        saying("The answer is A", 4, stop_reason="token_limit"),
+    ]
+    (tally := Tally(VoteOptions(), ["majority"])).add(Group(traces))
+    summary = tally.summary()
+    assert [summary[name] for name in ("pass@1", "format_rate", "any_format")] == pytest.approx([0.2, 0.4, 0.4])
+    for rows in (table.model_rows, table.trace_rows):
+        cells = dict(zip(*rows({"model": summary}), strict=True))
+        assert (cells["pass@1"][:4], cells["format"], cells["any format"]) == ("20.0", "40.0", "40.0")
+
+
+def test_tables_keep_text_as_it_is_and_columns_straight():
+    rows = [["[bold]猫[/]", "x" * 300], ["\x1b[0m", "y"]]
+    assert table.align(rows).splitlines() == ["[bold]猫[/]  " + "x" * 300, " [0m" + " " * 9 + "y"]

@@ -17,10 +17,9 @@ from ablation import experiment, runs
 from ablation.arms import ARMS
 from ablation.curves import mean_curve
 from ablation.results import measure
-from ablation.tables import AUROCS, difference_rows
+from ablation.tables import AUROCS, difference_rows, mean_interval
 from rtwi_train.core.trace import write_traces
 from rtwi_train.demo.toy import Toy
-from rtwi_train.metrics.statistics import mean_interval
 from traces import make_trace
 
 main = runpy.run_path(str(Path(__file__).parents[2] / "scripts/ablate.py"))["main"]
@@ -183,6 +182,25 @@ def test_bad_input_is_refused_before_any_work(ablate, capsys):
         assert message in refusal(capsys, ablate, arguments)
     assert "needs --test-data" in refusal(capsys, ablate, "", "")
     assert not Path("out").exists()
+
+
+@pytest.mark.slow
+def test_files_of_the_user_are_never_replaced_or_deleted(ablate, capsys):
+    Path("out").mkdir()
+    Path("out/ablation.json").write_text('{"mine": 1}')
+    assert "ablation.json already exists" in refusal(capsys, ablate, "")
+    Path("out/ablation.json").unlink()
+    ablate("--arms cold-start")
+    Path("out/seed-3/none/eval").mkdir(parents=True)
+    for path in (Path("out/curves.html"), Path("out/seed-3/none/eval/summary.json")):
+        path.write_text("mine")
+        assert f"{path} already exists" in refusal(capsys, ablate, "")
+        assert path.read_text() == "mine" and not Path("out/seed-3/none/train").exists()
+        path.unlink()
+    Path("out/seed-3/none/train").mkdir()
+    Path("out/seed-3/none/train/notes.txt").write_text("mine")
+    ablate("")
+    assert [path.read_text() for path in Path("out/seed-3/none").rglob("notes.txt")] == ["mine"]
 
 
 @pytest.mark.slow

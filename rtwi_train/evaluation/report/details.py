@@ -31,6 +31,7 @@ class Details:
         self._sizes: dict[int, tuple[int, int]] = {}
 
     def add(self, group: Group, vote: Vote | None, questions: Mapping[str, Question]) -> str:
+        """Pack one question, and return the name of its blob."""
         first = group.first
         boxes = {tuple(box) for ballot in group.ballots for turn in ballot.trace.turns for box in turn.boxes}
         question = questions.get(str(first.qid))
@@ -80,7 +81,7 @@ def _trace(group: Group, ballot: Ballot, vote: Vote | None) -> dict[str, Any]:
         "fate": fate,
         "scores": {name: value for name, value in scores if not math.isnan(value)},
         "rewards": trace.rewards and {**trace.rewards, "reward": trace.reward, "advantage": trace.advantage},
-        "turns": [own | (vars(trace.turns[at]) if at < len(trace.turns) else {}) for at, own in enumerate(turns)],
+        "turns": [turn | (vars(trace.turns[at]) if at < len(trace.turns) else {}) for at, turn in enumerate(turns)],
     }
 
 

@@ -83,7 +83,8 @@ async function show(entry, button) {
   document.querySelector("#list [aria-current]")?.removeAttribute("aria-current");
   button.setAttribute("aria-current", "true");
   const vote = entry.answer === null && entry.correct === null ? "" : `RTWI vote: ${entry.answer ?? "none"}. `;
-  const counts = `Truth: ${entry.truth ?? "unknown"}. ${entry.right} of ${entry.traces} traces are right. `;
+  const right = entry.ungraded ? `${entry.right} to ${entry.right + entry.ungraded}` : entry.right;
+  const counts = `Truth: ${entry.truth ?? "unknown"}. ${right} of ${entry.traces} traces are right. `;
   const outcome = make("p", "", mark(entry.correct), vote, counts, make("span", "note", entry.category));
   if (!entry.detail) {
     const hint = `Left out to keep this file small. To see it, run: rtwi report DIR --questions ${entry.qid}`;
