@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from transformers import TrainingArguments, get_scheduler
+from transformers import TrainingArguments
 from trl import GRPOConfig
 
 from rtwi_train.backends.vllm.server import KEY_VARIABLE
@@ -130,15 +130,7 @@ class RunOptions(_SettingOverrides, TrainingArguments):
             "use_reentrant", False
         ):
             raise InputError("use_reentrant is not supported: it drops the gradients of LoRA in the vision tower")
-        scheduler, keywords = self.lr_scheduler_type.value, self.lr_scheduler_kwargs
-        if scheduler in ("constant", "constant_with_warmup"):
-            refuse_unused(self, ["lr_scheduler_kwargs"], "a scheduler that is not constant")
-        try:  # the trainer would find out only after loading the weights
-            get_scheduler(scheduler, torch.optim.SGD([torch.zeros(1)], self.learning_rate or 1), 1, 100, keywords)
-        except (ValueError, TypeError) as error:
-            raise InputError(
-                f"lr_scheduler_kwargs {keywords} do not fit lr_scheduler_type {scheduler}: {error}"
-            ) from None
+        inherited.check_usable(self)
 
 
 @dataclass

@@ -1,16 +1,20 @@
 """Which of transformers' and trl's options are honoured, and the values that they may have."""
 
 import json
+from contextlib import suppress
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from transformers import IntervalStrategy, SchedulerType, TrainingArguments
+from transformers import IntervalStrategy, SchedulerType, Trainer, TrainingArguments, get_scheduler
+from transformers.integrations import get_available_reporting_integrations
 from transformers.trainer_utils import HubStrategy, SaveStrategy
 from transformers.training_args import OptimizerNames
 from trl import GRPOConfig
 
-from rtwi_train.core.options import Seed, Share
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.options import Seed, Share, refuse_unused
 
 SAPO = ("sapo_temperature_neg", "sapo_temperature_pos")
 VESPO = ("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg")
@@ -85,3 +89,29 @@ NARROWED: dict[str, Any] = {
     "importance_sampling_level": Literal["token", "sequence"],
     "accelerator_config": Any,  # also an AcceleratorConfig, which transformers checks
 }
+
+
+def check_usable(args: TrainingArguments) -> None:
+    """Refuses what the trainer would fail on only after loading the weights."""
+    scheduler, keywords = args.lr_scheduler_type.value, args.lr_scheduler_kwargs
+    if scheduler in ("constant", "constant_with_warmup"):
+        refuse_unused(args, ["lr_scheduler_kwargs"], "a scheduler that is not constant")
+    try:
+        get_scheduler(scheduler, torch.optim.SGD([torch.zeros(1)], args.learning_rate or 1), 1, 100, keywords)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"lr_scheduler_kwargs {keywords} do not fit lr_scheduler_type {scheduler}: {error}") from None
+    try:
+        with suppress(ValueError):  # some optimizers need the model
+            Trainer.get_optimizer_cls_and_kwargs(args)
+    except ImportError as error:
+        raise InputError(f"optim {args.optim.value} is not installed: {error}") from None
+    for name in args.report_to:
+        if name not in get_available_reporting_integrations():
+            raise InputError(f"report_to {name!r} is not an integration of transformers that is installed")
+    if (args.metric_for_best_model or args.save_strategy == "best") and (
+        args.eval_strategy == "no" or args.metric_for_best_model in (None, "loss", "eval_loss")
+    ):
+        raise InputError(
+            "metric_for_best_model, save_strategy best and an lr_scheduler_type that follows a metric need eval_data, "
+            "and one of its metrics as metric_for_best_model, such as rtwi"
+        )

@@ -83,6 +83,7 @@ def test_refusals(text, cause):
         *("num_train_epochs: 0", "save_steps: -5", "num_generations: 1", "optim: adam", "log_level: loud"),
         *("save_strategy: often", "max_grad_norm: -1", "fp16: maybe", "lora_r: 0", "backend: fast", "max_pixels: 0"),
         *("lr_scheduler_kwargs: '{a'", "lr_scheduler_kwargs: {nonsense: 1}", "lr_scheduler_type: warmup_stable_decay"),
+        *("report_to: wand", "optim: stable_adamw", "save_strategy: best"),
         # Each of these would be ignored.
         *("lora_r: 8\nuse_peft: false", "judge_model: a", "judge_model: a\njudge_url: none", "eval_limit: 5"),
         *("eval_budget: 2", "eval_columns: [a=b]", "vllm_server_timeout: 5", "sapo_temperature_pos: 2"),
