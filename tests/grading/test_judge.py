@@ -94,6 +94,13 @@ def test_a_judge_that_always_says_the_same_is_refused(judge_server, reply, cause
         judge_for([], judge_server.url, "any", "--judge-")
 
 
+def test_a_lost_connection_is_named(judge_server, monkeypatch):
+    monkeypatch.setattr("rtwi_train.grading.judge.RETRIES", 0)
+    judge_server.finish_request = lambda connection, address: None  # hangs up at once
+    with pytest.raises(InputError, match="does not work: no reply"):
+        judge_for([], judge_server.url, "any", "--judge-")
+
+
 def test_requests_are_concurrent(judge_server):
     together = threading.Barrier(8, timeout=20)
     judge_server.interfere = lambda candidate: together.wait() * 0
