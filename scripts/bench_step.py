@@ -16,64 +16,90 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from rtwi_train.cli.options import positive
 
+if TYPE_CHECKING:
+    from bench.workload import Workload
+
 WORKS = {"grpo": "grpo", "sft": "sft", "eval": "evaluation"}
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}  # of the relative difference between the two sides' results
 
 
 def main() -> None:
-    args = _parser().parse_args()
-    os.environ |= {"TRL_EXPERIMENTAL_SILENCE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    if args.ranks == 1:
-        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    # Each process is forked from one that has only imported, which finds `bench` through the environment alone.
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-    multiprocessing.set_forkserver_preload(["bench.floors", "bench.ours", "bench.stock"])
-    from bench.workload import SHAPES, Workload
-
+    args = option_parser().parse_args()
+    prepare_processes(args.ranks)
     agreed = True
     with tempfile.TemporaryDirectory() as root:
-        model = str(Path(root, "model")) if args.model in SHAPES else args.model
-        if args.model in SHAPES:
-            _apart("workload.save_random_model", args.model, Path(model))
         for side in args.sides:
-            own = {"model": model, "folder": Path(tempfile.mkdtemp(dir=root)), "side": side}
-            given = vars(args) | own | {"source_side": args.source_side or side}
-            work = Workload(**{item.name: given[item.name] for item in fields(Workload)})
-            work.save_images()
-            line = {"side": side, **_compare(work, args)}
+            line = {"side": side, **measure(workload(args, side, Path(root)), args)}
             agreed &= line.get("agree", True)
             print(json.dumps(line) if args.jsonl else _describe(line), flush=True)
     if not agreed:
         sys.exit("The two sides' results differ, so their times do not compare.")
 
 
-def _compare(work: Any, args: argparse.Namespace) -> dict[str, Any]:
-    dtype, name = _apart("workload.dtype_name"), WORKS[args.work]
-    ours = _apart(f"ours.{name}", work, ranks=work.ranks)
+def prepare_processes(ranks: int) -> None:
+    """Call this once, before CUDA is used."""
+    os.environ |= {"TRL_EXPERIMENTAL_SILENCE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if ranks == 1:
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    # Each process is forked from one that has only imported, which finds `bench` through the environment alone.
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    multiprocessing.set_forkserver_preload(["bench.floors", "bench.ours", "bench.plain", "bench.stock"])
+
+
+def workload(args: argparse.Namespace, side: int, root: Path) -> "Workload":
+    """Writes its images under `root`, and its random model unless that is there already."""
+    from bench.workload import SHAPES, Workload
+
+    model = str(root / args.model) if args.model in SHAPES else args.model
+    if args.model in SHAPES and not Path(model, "tokenizer.json").exists():  # which is written after the weights
+        in_fresh_process("workload.save_random_model", args.model, Path(model))
+    chosen = {"model": model, "folder": Path(tempfile.mkdtemp(dir=root)), "side": side}
+    given: dict[str, Any] = vars(args) | chosen | {"source_side": args.source_side or side}
+    work = Workload(**{item.name: given[item.name] for item in fields(Workload)})
+    work.save_images()
+    return work
+
+
+def measure(work: "Workload", args: argparse.Namespace) -> dict[str, Any]:
+    """Runs each side. The result is a line of --jsonl."""
+    from bench.workload import dtype_name
+
+    dtype, name = dtype_name(), WORKS[args.work]
+    ours = in_fresh_process(f"ours.{name}", work, ranks=work.ranks)
     ours_result, line = ours.pop("check"), {"dtype": dtype, "ours": ours}
-    if name == "grpo" and not (work.beta or work.train_vision or work.iterations > 1 or work.ranks > 1):
-        ours["floor_seconds"] = _apart("floors.floor_seconds", work)
+    if args.floors and name == "grpo" and not (work.beta or work.train_vision or work.iterations > 1 or work.ranks > 1):
+        ours["floor_seconds"] = in_fresh_process("floors.floor_seconds", work)
     if args.ours_only:
         return line
-    size = args.micro_batch or (_apart("stock.best_micro_batch", work) if name == "grpo" else work.questions)
-    stock = _apart(f"stock.{name}", work, size, ranks=work.ranks) | (
-        {} if name == "evaluation" else {"micro_batch": size}
-    )
-    stock_result, mine, theirs = stock.pop("check"), ours["seconds"], stock["seconds"]
-    difference = float(np.linalg.norm(ours_result - stock_result) / np.linalg.norm(stock_result))
-    if name == "grpo":
+    size = args.micro_batch or (in_fresh_process("stock.best_micro_batch", work) if name == "grpo" else work.questions)
+    stock = in_fresh_process(f"stock.{name}", work, size, ranks=work.ranks)
+    if name != "evaluation":
+        stock["micro_batch"] = size
+    agreed = agreement(ours_result, stock.pop("check"), dtype)
+    return {**speedups(ours["seconds"], stock["seconds"], name == "grpo"), **line, "stock": stock, **agreed}
+
+
+def speedups(ours: dict[str, float], stock: dict[str, float], has_rollout: bool) -> dict[str, float]:
+    """From each side's seconds by phase."""
+    ratios = {"speedup": stock["total"] / ours["total"]}
+    if has_rollout:
         # With rollouts on a server, our update has to encode the images itself.
-        update = mine["update"] + (mine["update_vision"] or mine["rollout_vision"])
-        line["update_speedup"] = (theirs["update"] + theirs["update_vision"]) / update
-    agreement = {"difference": difference, "agree": difference < TOLERANCES[dtype]}
-    return {"speedup": theirs["total"] / mine["total"], **line, "stock": stock, **agreement}
+        update = ours["update"] + (ours["update_vision"] or ours["rollout_vision"])
+        ratios["update_speedup"] = (stock["update"] + stock["update_vision"]) / update
+    return ratios
+
+
+def agreement(ours: np.ndarray, stock: np.ndarray, dtype: str) -> dict[str, float]:
+    """Of the two sides' gradients or log-probabilities."""
+    difference = float(np.linalg.norm(ours - stock) / np.linalg.norm(stock))
+    return {"difference": difference, "agree": difference < TOLERANCES[dtype]}
 
 
 def _describe(line: dict[str, Any]) -> str:
@@ -93,7 +119,7 @@ def _phases(seconds: dict[str, float]) -> str:
     return ", ".join(f"{phase} {value:.2f} s" for phase, value in seconds.items() if value)
 
 
-def _apart(function: str, *arguments: Any, ranks: int = 1) -> Any:
+def in_fresh_process(function: str, *arguments: Any, ranks: int = 1) -> Any:
     """What a function of `bench` returns on the first of `ranks` fresh processes."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -119,7 +145,7 @@ def _as_rank(function: str, arguments: tuple[Any, ...], rank: int, ranks: int, p
     return call(*arguments)
 
 
-def _parser() -> argparse.ArgumentParser:
+def option_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--sides", nargs="+", type=positive, default=[512, 1024, 2048], help="of the overview")
     parser.add_argument("--jsonl", action="store_true", help="print a line of JSON for each side")
@@ -143,6 +169,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--beta", type=float, default=0.0, help="the KL term's weight")
     parser.add_argument("--train-vision", action="store_true", help="LoRA on the vision tower too")
     parser.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True, help="of activations")
+    parser.add_argument("--floors", action=argparse.BooleanOptionalAction, default=True, help="each phase's least time")
     parser.add_argument("--ours-only", action="store_true", help="leave out the baseline")
     return parser
 

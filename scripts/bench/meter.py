@@ -102,12 +102,12 @@ class Meter(TrainerCallback):
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(self)
         trainer.train()
+        return {"seconds": self.seconds(), "peak_mb": peak_megabytes(), "check": self._gradient.numpy()}
+
+    def seconds(self) -> dict[str, float]:
+        """For a batch, on average."""
         seconds = {phase: self._seconds[phase] / self._work.repeats for phase in PHASES}
-        return {
-            "seconds": {**seconds, "total": sum(seconds.values())},
-            "peak_mb": peak_megabytes(),
-            "check": self._gradient.numpy(),
-        }
+        return {**seconds, "total": sum(seconds.values())}
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         if state.global_step >= self._work.iterations:

@@ -16,14 +16,17 @@ from rtwi_train.cli import main
 from rtwi_train.core.trace import read_traces
 
 
-def grpo(work: Workload) -> dict[str, Any]:
+def grpo(work: Workload, **options: Any) -> dict[str, Any]:
     _force_scripts(work)
     size = work.questions * work.group_size
-    args = RTWIConfig(**grpo_options(work), **vars(work.settings), per_device_train_batch_size=size, shaping="none")
+    options = grpo_options(work) | vars(work.settings) | options
+    args = RTWIConfig(**options, per_device_train_batch_size=size, shaping="none")
     meter = Meter(work, model := lora_model(work))
     trainer: Any = RTWITrainer(model, args, work.asked())
     trainer.sample_groups = meter.as_rollout(trainer.sample_groups)
-    return meter.run(trainer)
+    result = meter.run(trainer)
+    gaps = [entry["sampler_gap/mean"] for entry in trainer.state.log_history if "sampler_gap/mean" in entry]
+    return {**result, "sampler_gap": gaps[-1]}
 
 
 def sft(work: Workload) -> dict[str, Any]:

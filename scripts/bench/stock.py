@@ -85,12 +85,12 @@ def best_micro_batch(work: Workload) -> int:
 
 
 def sft(work: Workload, micro_batch: int) -> dict[str, Any]:
-    processor, asked = _processor(work), work.asked()
+    processor, asked = stock_processor(work), work.asked()
     lessons = Demonstrations(work.environment, [Script(question) for question in asked])
 
     def collate(rows: list[dict[str, int]]) -> dict[str, Tensor]:
         episodes = [lessons[row["number"]] for row in rows]
-        inputs = _inputs(processor, episodes, "right")
+        inputs = stock_inputs(processor, episodes, "right")
         labels = torch.full_like(inputs["input_ids"], -100)
         for row, episode in enumerate(episodes):
             labels[row, torch.tensor(episode.sampled) + len(episode.prompt)] = torch.tensor(episode.trace.token_ids)
@@ -110,11 +110,11 @@ def evaluation(work: Workload, micro_batch: int) -> dict[str, Any]:
     """A question's traces go through `generate` together, once a turn. Nothing is graded, voted on or written."""
     started, logprobs = now(), []
     model = load_model(work.model, dtype_name(), device_map="cuda" if torch.cuda.is_available() else "cpu")
-    processor, end = _processor(work), work.family.end_of_turn_id
+    processor, end = stock_processor(work), work.family.end_of_turn_id
     for question in work.asked()[work.batch : -work.batch]:
         episodes = work.environment.pose(question).episodes(0, work.group_size)
         for turns in zip(*(work.script(int(question.id), idx) for idx in range(work.group_size)), strict=True):
-            inputs = {name: value.to(model.device) for name, value in _inputs(processor, episodes, "left").items()}
+            inputs = {name: value.to(model.device) for name, value in stock_inputs(processor, episodes, "left").items()}
             raw: list[Tensor] = []
             forcing = _forcing(list(turns), inputs["input_ids"].size(1), raw.append)
             limits = {"max_new_tokens": max(map(len, turns)), "eos_token_id": end, "pad_token_id": end}
@@ -164,7 +164,7 @@ def _grpo_trainer(work: Workload, micro_batch: int) -> Any:
     args = GRPOConfig(**grpo_options(work), **sizes, max_completion_length=work.settings.max_completion_length)
     rows, model = Dataset.from_dict({"number": range(len(asked))}).with_transform(with_prompts), lora_model(work)
     plain_generate, model.generate = model.generate, generate
-    processor = _processor(work)
+    processor = stock_processor(work)
     processor.image_processor.do_resize = True  # trl tries the chat template on an image of 8 pixels
     trainer = GRPOTrainer(model, correct, args, rows, processing_class=processor, environment_factory=Zoom)
     processor.image_processor.do_resize = False
@@ -181,7 +181,7 @@ def _forcing(turns: list[list[int]], start: int, keep: Callable[[Tensor], None] 
     return force
 
 
-def _processor(work: Workload) -> Any:
+def stock_processor(work: Workload) -> Any:
     processor = AutoProcessor.from_pretrained(work.model, padding_side="left")
     processor.image_processor.do_resize = False
     if isinstance(work.family, SmolVLM):
@@ -197,7 +197,7 @@ def _padded(episodes: list[Episode], side: str) -> tuple[Tensor, Tensor]:
     return ids, mask
 
 
-def _inputs(processor: Any, episodes: list[Episode], side: str) -> dict[str, Tensor]:
+def stock_inputs(processor: Any, episodes: list[Episode], side: str) -> dict[str, Tensor]:
     ids, mask = _padded(episodes, side)
     images = [[picture.image for picture in each.prompt.pictures + each.suffix.pictures] for each in episodes]
     inputs = {"input_ids": ids, "attention_mask": mask, **processor.image_processor(images, return_tensors="pt")}
