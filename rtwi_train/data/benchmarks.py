@@ -13,7 +13,7 @@ from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import read_json
 from rtwi_train.core.question import lettered
 from rtwi_train.data.images import Encoded
-from rtwi_train.data.rows import Reading, as_list
+from rtwi_train.data.rows import Columns, Reading, as_list
 from rtwi_train.data.tables import Row, Table, read_table
 
 Convert = Callable[[Row, Path], Row]  # a native row and its file, to a row of ours
@@ -34,11 +34,12 @@ class Benchmark:
     download: Sequence[str] | None = None  # None: the whole repository
 
     def read(self, name: str, folder: Path | None, reading: Reading) -> None:
-        folder = folder or self._download(name)
+        folder, columns = folder or self._download(name), Columns()
+        columns.answer_kind = "answer_letter"  # as in every published set
         for layout in self.layouts:
             if paths := sorted(folder.glob(layout.pattern)):
                 for path in paths:
-                    reading.add(_converted(layout.read(path), layout.convert, path), path.parent)
+                    reading.add(_converted(layout.read(path), layout.convert, path), path.parent, columns)
                 return
         patterns = " or ".join(layout.pattern for layout in self.layouts)
         raise InputError(f"{folder} is not a copy of {name}: it has no {patterns}")

@@ -17,7 +17,7 @@ from typing import Any
 from PIL import Image
 
 from rtwi_train.core.errors import InputError
-from rtwi_train.core.question import ImageSource, Question
+from rtwi_train.core.question import ImageSource, Question, lettered
 from rtwi_train.data.images import IMAGE_ERRORS, Encoded, Spool, image_size
 from rtwi_train.data.tables import Row, Table
 from rtwi_train.grading.spelling import is_letters, normalise
@@ -25,6 +25,7 @@ from rtwi_train.grading.spelling import is_letters, normalise
 FIELDS = [item.name for item in fields(Question)]
 REQUIRED: tuple[str, ...] = ("image", "question", "answer")
 NO_IMAGE = "none"
+ANSWER_KINDS = ("answer_letter", "answer_text", "answer_index")  # `answer`, with how it names an option
 MAX_TEXT_CHARACTERS = 100_000
 _BASE64 = re.compile(r"data:[\w/.+-]*;base64,(.*)|([A-Za-z0-9+/\r\n]{64,}=*\s*)", re.DOTALL)
 
@@ -33,9 +34,11 @@ class Columns:
     """Which column holds each field. Names match whatever their case."""
 
     def __init__(self, mapping: Iterable[str] = ()) -> None:
-        self._sources = {}
+        self._sources, self.answer_kind = {}, ""
         for pair in mapping:
             name, _, column = (_key(part) for part in pair.partition("="))
+            if name in ANSWER_KINDS:
+                name, self.answer_kind = "answer", name
             if name not in FIELDS or not column:
                 raise InputError(f"cannot read the column mapping {pair!r}; write FIELD=COLUMN, of {', '.join(FIELDS)}")
             self._sources[name] = column
@@ -43,13 +46,13 @@ class Columns:
         if self._sources.get("image") == NO_IMAGE:  # said outright, so that a missing column stays an error
             self.required = REQUIRED[1:]
             del self._sources["image"]
-        self.unseen = set(self._sources.values())
+        self.mapped, self.seen = set(self._sources.values()), set[str]()
 
     def is_header(self, cells: list[str]) -> bool:
         return {self._sources.get(name, name) for name in self.required} <= set(map(_key, cells))
 
     def rename(self, raw: Mapping[str, Any]) -> Row:
-        self.unseen.difference_update(map(_key, raw))
+        self.seen.update(map(_key, raw))
         row = {_key(name): value for name, value in raw.items() if not _blank(value)}
         if len(row) < sum(not _blank(value) for name, value in raw.items() if name) + ("" in row):
             raise ValueError("two of its columns have the same name but for letter case")
@@ -66,31 +69,26 @@ class Reading:
     problems: list[str] = field(default_factory=list)
     spool: Spool = field(default_factory=Spool)
 
-    def add(self, table: Table, folder: Path, columns: Columns | None = None) -> "Reading":
-        names = columns or Columns()
+    def add(self, table: Table, folder: Path, names: Columns) -> None:
         for place, row in table:
             try:
                 if isinstance(row, ValueError):
                     raise row
                 position = len(self.questions) + len(self.problems)
-                question = self._question(names.rename(row), str(position), folder, names.required)
+                question = self._question(names.rename(row), str(position), folder, names)
                 if self.questions.setdefault(question.id, question) is not question:
                     raise ValueError(f"the id {question.id!r} is used twice")
             except ValueError as error:
                 self.problems.append(f"{place}: {error}")
-        if names.unseen:
-            raise InputError(f"no row has the mapped column {min(names.unseen)!r}")
-        return self
+        if unseen := names.mapped - names.seen:
+            raise InputError(f"no row has the mapped column {min(unseen)!r}")
 
-    def _question(self, row: Row, default_id: str, folder: Path, required: tuple[str, ...]) -> Question:
-        if missing := [name for name in required if name not in row]:
+    def _question(self, row: Row, default_id: str, folder: Path, names: Columns) -> Question:
+        if missing := [name for name in names.required if name not in row]:
             raise ValueError(f"no {' and no '.join(missing)}; the row has {', '.join(row) or 'nothing'}")
-        options, answer = _options(row), _text("answer", row["answer"])
-        if options and not set(normalise(answer, options).split(",")) <= set(ascii_uppercase[: len(options)]):
-            raise ValueError(
-                f"the answer {answer!r} is neither the letter nor the text of one of {len(options)} options"
-            )
-        image = self.image_source(row["image"], folder) if "image" in required else None
+        options = _options(row, names.seen)
+        answer = _choice(row["answer"], options, names.answer_kind) if options else _text("answer", row["answer"])
+        image = self.image_source(row["image"], folder) if "image" in names.required else None
         try:
             size = None if image is None or (callable(image) and not isinstance(image, Encoded)) else image_size(image)
         except IMAGE_ERRORS as error:
@@ -100,7 +98,7 @@ class Reading:
             image=image,
             question=_text("question", row["question"]),
             answer=answer,
-            options=options,
+            options=[_text("an option", option) for option in options],
             boxes=_boxes(as_list("boxes", row.get("boxes", [])), size),
             free_text=_switch("free_text", row["free_text"]) if "free_text" in row else None,
             **{name: _text(name, row[name]) for name in ("category", "cluster") if name in row},
@@ -179,15 +177,19 @@ def _python_list(text: str) -> Any:
     return ast.literal_eval(text)  # literals only: nothing is run
 
 
-def _options(row: Row) -> list[str]:
+def _options(row: Row, columns: set[str]) -> list[Any]:
     """From `options` or `choices`, or else from columns named A, B, C and so on."""
     if given := [name for name in ("options", "choices") if name in row]:
         options = as_list(given[0], row[given[0]])
     else:
-        letters = list(takewhile(row.__contains__, ascii_lowercase))
-        if after_gap := row.keys() & set(ascii_lowercase[len(letters) + 1 : len(letters) + 2]):
-            raise ValueError(f"its option columns {', '.join([*letters, *after_gap]).upper()} have a gap")
-        options = [row[letter] for letter in letters]
+        count = len(list(takewhile(columns.__contains__, ascii_lowercase)))
+        letters = "".join(filter(row.__contains__, ascii_lowercase[: max(count + 2, 7)]))  # h, x or y is no option
+        if not ascii_lowercase.startswith(letters) and (count or len(letters) > 1):
+            raise ValueError(
+                f"its option columns {', '.join(letters.upper())} have a gap. Fill it (pandas saves an option None as "
+                "an empty cell), or move the options left and correct the answer's letter"
+            )
+        options = [row[letter] for letter in letters if count]
     unread = [name for name in row if re.search("option|choice", name)] if not options and not given else []
     if unread and is_letters(normalise(str(row["answer"]))):
         raise ValueError(
@@ -196,7 +198,32 @@ def _options(row: Row) -> list[str]:
         )
     if len(options) > len(ascii_uppercase):
         raise ValueError(f"options must be a list of at most {len(ascii_uppercase)} texts")
-    return [_text("an option", option) for option in options]
+    return options
+
+
+def _choice(given: Any, options: list[Any], kind: str) -> str:
+    """The answer among options. One that can name two of them needs a `kind`, and becomes `letter. text`."""
+    answer, texts = _text("answer", given), lettered(_text("an option", option) for option in options)
+    by_index = {str(index): letter for index, letter in enumerate(texts)}.get(answer)
+    if kind == "answer_index":
+        if not by_index:
+            raise ValueError(f"the answer {answer!r} is not an index from 0 to {len(options) - 1}")
+        return f"{by_index}. {texts[by_index]}"
+    key = normalise(answer, list(texts.values()))
+    if not set(key.split(",")) <= texts.keys():
+        raise ValueError(f"the answer {answer!r} is neither the letter nor the text of one of {len(options)} options")
+    meanings = {}
+    if normalise(answer) == key:  # a letter, which may also be another option's text
+        alike = [letter for letter, text in texts.items() if len(key) == 1 and normalise(text) == key]
+        meanings = {"answer_letter": key, "answer_text": alike[0] if alike and key not in alike else key}
+    elif by_index and type(given) is int and isinstance(options[0], str):
+        meanings = {"answer_text": key, "answer_index": by_index}
+    if len(set(meanings.values())) < 2:
+        return answer
+    if kind not in meanings:
+        ways = " or ".join(f"{name}=answer for {key}. {texts[key]:.40}" for name, key in meanings.items())
+        raise ValueError(f"the answer {answer!r} is ambiguous. Write both letter and text, or give --columns {ways}")
+    return f"{meanings[kind]}. {texts[meanings[kind]]}"
 
 
 def _boxes(boxes: list[Any], size: tuple[int, int] | None) -> list[list[float]]:

@@ -2,6 +2,8 @@
 
 import csv
 import glob
+import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
@@ -20,6 +22,7 @@ IsHeader = Callable[[list[str]], bool]
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 MAX_TITLE_ROWS = 20
+_IMAGE_NAME = re.compile(r".{1,4096}\.(jpe?g|png|webp|tiff?|gif|bmp|avif)\s*", re.IGNORECASE)
 
 
 def read_table(path: Path, is_header: IsHeader = lambda cells: len(cells) > 2) -> Table:
@@ -64,24 +67,57 @@ def _delimited(path: Path, is_header: IsHeader) -> Table:
     with reading(path, newline="") as file:
         skipped, delimiter = _find_header(path, list(islice(file, MAX_TITLE_ROWS)), is_header)
         file.seek(0)
-        reader = csv.reader(islice(file, skipped, None), delimiter=delimiter, strict=True, skipinitialspace=True)
-        line = skipped + 1
+        records = _records(path, islice(file, skipped, None), delimiter, skipped + 1)
+        place, header = next(records)
+        header = [name.strip() for name in header]
+        if repeated := [name for name in header if name and header.count(name) > 1]:
+            raise InputError(f"{place}: two columns are named {repeated[0]}")
+        for place, cells in records:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                yield place, ValueError(f"more cells than the {len(header)} columns; quote its text")
+            elif any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
+                yield place, dict(zip(header, cells, strict=False))
+
+
+def _records(path: Path, lines: Iterator[str], delimiter: str, number: int) -> Iterator[tuple[str, list[str]]]:
+    """Each record's place and cells. Tab-separated files are often not quoted, so there a stray `"` is text."""
+    unread, width = deque[str](), 0
+
+    def read_into(taken: list[str]) -> Iterator[str]:
+        while line := unread.popleft() if unread else next(lines, ""):
+            taken.append(line)
+            yield line
+
+    while True:
+        taken: list[str] = []
         try:
-            header = [name.strip() for name in next(reader)]
-            if repeated := [name for name in header if name and header.count(name) > 1]:
-                raise InputError(f"{path}, line {line}: two columns are named {repeated[0]}")
-            line += reader.line_num
-            for cells in reader:
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    yield (
-                        f"{path}, line {line}",
-                        ValueError(f"more cells than the {len(header)} columns; quote its text"),
-                    )
-                elif any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
-                    yield f"{path}, line {line}", dict(zip(header, cells, strict=False))
-                line = skipped + reader.line_num + 1
+            cells = next(csv.reader(read_into(taken), delimiter=delimiter, strict=True, skipinitialspace=True), [])
+            if len(taken) > 1 and _joins_rows(taken, cells, delimiter, width):
+                raise csv.Error(f"they join {len(taken)} lines that look like rows")
         except csv.Error as error:
-            raise InputError(f"{path}, line {line}: its quotation marks do not pair up ({error})") from None
+            if delimiter != "\t" or len(cells := taken[0].rstrip("\r\n").split("\t")) != width:
+                raise InputError(
+                    f"{path}, line {number}: its quotation marks do not pair up ({error}). Put a cell that holds one "
+                    'in quotation marks and double it, as in "15"" wide"; or save the file as JSON Lines'
+                ) from None
+            unread.extendleft(reversed(taken[1:]))
+            del taken[1:]
+        if not taken:
+            return
+        yield f"{path}, line {number}", cells
+        number, width = number + len(taken), width or len(cells)
+
+
+def _joins_rows(lines: list[str], cells: list[str], delimiter: str, width: int) -> bool:
+    """Whether a quoted cell of several lines is more likely rows between two stray quotation marks."""
+    parts = (
+        part for cell in cells if "\n" in cell and delimiter in cell for part in re.split(f"[{delimiter}\n]", cell)
+    )
+    if any(map(_IMAGE_NAME.fullmatch, parts)):
+        return True
+    return not any(map(_IMAGE_NAME.fullmatch, cells)) and all(
+        line.count(delimiter) == width - 1 for line in lines if line.strip()
+    )
 
 
 def _find_header(path: Path, lines: list[str], is_header: IsHeader) -> tuple[int, str]:

@@ -11,11 +11,11 @@ from rtwi_train.core.question import Question
 from rtwi_train.metrics.table import printable
 from rtwi_train.rollout.episode import Environment, Episode
 from rtwi_train.training.checkpoints import checkpoint_to_resume
-from rtwi_train.training.config import ColdStartConfig, RTWIConfig, RunOptions
+from rtwi_train.training.config import RTWIConfig, RunOptions
 from rtwi_train.training.demonstrations import Demonstrations, Script, load_scripts
 from rtwi_train.training.ownership import refuse_users_files
 from rtwi_train.training.preparing import chosen_model, lora_options, prepare_environment
-from rtwi_train.training.resuming import Config, record_of, refuse_changed_run
+from rtwi_train.training.resuming import record_of, refuse_changed_run
 from rtwi_train.training.rollouts import connect
 from rtwi_train.training.task import Task
 
@@ -25,7 +25,6 @@ SET_AT_LAUNCH = ("deepspeed", "the ZeRO stage", "bf16", "generation_batch_size",
 
 def describe_run(args: RunOptions, processes: int) -> str:
     """Refuses what a run on this many processes would refuse, and else describes it."""
-    assert isinstance(args, RTWIConfig | ColdStartConfig)
     data = Task(args, None, ()) if isinstance(args, RTWIConfig) else load_scripts(args, None)
     environment = prepare_environment(chosen_model(None, args), args, None, ())
     if isinstance(data, Task):
@@ -63,7 +62,7 @@ def describe_run(args: RunOptions, processes: int) -> str:
 
 
 def _checked_folder(
-    args: Config, environment: Environment, data: Task | list[Script], processes: int, steps: int
+    args: RunOptions, environment: Environment, data: Task | list[Script], processes: int, steps: int
 ) -> str | None:
     """The checkpoint that the run would resume from, if any."""
     folder, lora = Path(args.output_dir), lora_options(args)

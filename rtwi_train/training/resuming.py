@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,11 @@ from rtwi_train.core.settings import FILE_NAME as SETTINGS
 from rtwi_train.data.fingerprints import image_samples, rows_digest, weights_digest
 from rtwi_train.rollout.episode import Environment
 from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS
-from rtwi_train.training.config import ColdStartConfig, RTWIConfig
+from rtwi_train.training.config import RunOptions
 from rtwi_train.training.demonstrations import Script
 from rtwi_train.training.ownership import STATE
 from rtwi_train.training.task import Task
 
-Config = RTWIConfig | ColdStartConfig
 Record = dict[str, Any]  # as JSON holds it
 
 RECORD, VERSION = "rtwi_run.json", 1
@@ -46,7 +45,7 @@ METRIC_DRIVEN = {"reduce_lr_on_plateau", "greedy"}  # schedules that cannot be r
 _LORA_METADATA = ("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping")
 
 
-def record_of(args: Config, environment: Environment, data: Task | Sequence[Script], lora: Record | None) -> Record:
+def record_of(args: RunOptions, environment: Environment, data: Task | Sequence[Script], lora: Record | None) -> Record:
     """The run's options, with what they came to in place of names and unset values. `lora` is peft's config."""
     is_grpo, model = isinstance(data, Task), environment.family.config.name_or_path
     questions = data.questions if isinstance(data, Task) else [script.question for script in data]
@@ -70,7 +69,7 @@ def record_of(args: Config, environment: Environment, data: Task | Sequence[Scri
     return {"version": VERSION, "options": _as_json(options), "images": image_samples(questions)}
 
 
-def refuse_changed_run(checkpoint: Path, record: Record, args: Config, steps: int) -> None:
+def refuse_changed_run(checkpoint: Path, record: Record, args: RunOptions, steps: int) -> None:
     """Refuses what a run of `steps` steps in all, resumed from `checkpoint`, could not honour."""
     state, new = read_json(checkpoint / STATE), dict(record["options"])
     if (checkpoint / RECORD).exists():
@@ -135,5 +134,11 @@ def _lora_options(config: Mapping[str, Any] | None) -> Record:
 
 
 def _as_json(options: Record) -> Record:
-    """The values as they will be read back: a nested config by its fields, any other object as text."""
-    return json.loads(json.dumps(options, default=lambda value: getattr(value, "__dict__", None) or str(value)))
+    """The values as they will be read back. Of a user's function or object, which may hold a key, only the name."""
+
+    def plain(value: Any) -> object:
+        if callable(value):
+            return f"{value.__module__}:{getattr(value, '__name__', type(value).__name__)}"
+        return vars(value) if is_dataclass(value) else str(value)
+
+    return json.loads(json.dumps(options, default=plain))

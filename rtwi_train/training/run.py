@@ -22,9 +22,9 @@ from rtwi_train.core.files import occupying, read_json, write_json
 from rtwi_train.core.settings import save_settings
 from rtwi_train.rollout.episode import Environment
 from rtwi_train.training.checkpoints import DRAFTS, checkpoint_to_resume, keep_latest, saving
-from rtwi_train.training.config import RTWIConfig
+from rtwi_train.training.config import RTWIConfig, RunOptions
 from rtwi_train.training.ownership import STATE, publish_save, refuse_users_files
-from rtwi_train.training.resuming import METRIC_DRIVEN, RECORD, Config, Record, record_of, refuse_changed_run
+from rtwi_train.training.resuming import METRIC_DRIVEN, RECORD, Record, record_of, refuse_changed_run
 from rtwi_train.training.termination import Termination
 
 HYPERPARAMETERS = ("lr", "initial_lr", "weight_decay", "betas", "eps", "momentum")  # of a parameter group
@@ -34,7 +34,7 @@ class Run(Trainer):
     """Comes first among the bases of both trainers."""
 
     environment: Environment
-    args: Config
+    args: RunOptions
     control: TrainerControl
 
     def __init__(self, **kwargs: Any) -> None:
@@ -200,7 +200,7 @@ class _CurrentOptions(TrainerCallback):
         groups = self._scheduler.optimizer.param_groups
         self._groups = [{name: group[name] for name in HYPERPARAMETERS if name in group} for group in groups]
 
-    def on_train_begin(self, args: Config, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_train_begin(self, args: RunOptions, state: TrainerState, control: TrainerControl, **_: object) -> None:
         state.compute_steps(args, state.max_steps)
         if not state.global_step or args.lr_scheduler_type in METRIC_DRIVEN:
             return
@@ -222,7 +222,7 @@ class _Saves(TrainerCallback):
     def __init__(self, run: Run) -> None:
         self._run, self._due = run, False
 
-    def on_step_end(self, args: Config, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_step_end(self, args: RunOptions, state: TrainerState, control: TrainerControl, **_: object) -> None:
         due = self._due or control.should_save
         control.should_save = due and (self._run.can_resume_here or control.should_training_stop)
         self._due = due and not control.should_save

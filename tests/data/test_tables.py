@@ -7,12 +7,15 @@ import json
 
 import datasets
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
-from rtwi_train import InputError
+from rtwi_train import InputError, grade
 from rtwi_train.cli import main
 from rtwi_train.data import load_questions
 from rtwi_train.data.images import Encoded, question_image
+from rtwi_train.data.tables import read_table
 
 ROWS = [
     {"id": "007", "image": "pictures/a.png", "question": 'Say "why";\nor, not?', "answer": "NA", "options": []},
@@ -111,6 +114,10 @@ def test_large_embedded_cells_are_stored_once(tmp_path):
         ("q.csv", "image,question,answer,answer\n", "two columns are named answer"),
         ("q.csv", "image,question,answer,Answer\npictures/a.png,?,x,y", "but for letter case"),
         ("q.csv", "image,question,answer,A,B,C\npictures/a.png,?,A,x,,z", "A, C have a gap"),
+        ("q.csv", "image,question,answer,A,B,C,D,E\npictures/a.png,?,A,cat,dog,,,bird", "A, B, E have a gap. Fill"),
+        ("q.csv", "image,question,answer,A,B,C,D,E\npictures/a.png,?,C,,,fish,bird,", "C, D have a gap"),
+        ("q.jsonl", '{"image": "pictures/a.png", "question": "?", "answer": "C", "C": 1, "D": 2}', "C, D have a gap"),
+        ("q.csv", 'image,question,answer\na.png,"Exit?,left\na.png,15",yes', "line 2.*join 2 lines.*double it"),
         ("q.csv", "image,question,answer,options\npictures/a.png,?,A,['x' 'y']", "options must be a list"),
         ("q.json", '{"a": 1}\n{"a": 2}', "line 2.*name it .jsonl"),
         ("q.json", '{"train": [{}], "test": [{}]}', "expected one list of rows"),
@@ -123,6 +130,48 @@ def test_unreadable_tables_say_why(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=cause):
         read(tmp_path / name)
+
+
+def test_stray_quotation_marks_in_a_tsv_are_text(tmp_path):
+    rows = [('"Exit is on which door?', "left"), ("What colour?", "red"), ('Screen size 15"', "yes")]
+    rows += [('"Stop" is on which sign?', '"A'), ("How wide?", '3"'), ('"Why?', "so")]
+    quoted = 'pictures/a.png\t"Two\n\t""lines""\t"\tyes\n'
+    lines = [f"pictures/a.png\t{question}\t{answer}\r\n" for question, answer in rows]
+    (tmp_path / "q.tsv").write_text("".join(["image\tquestion\tanswer\n", quoted, *lines]))
+    assert [row[1:3] for row in read(tmp_path / "q.tsv")] == [('Two\n\t"lines"', "yes"), *rows]
+    (tmp_path / "text.tsv").write_text("question\tanswer\n" + "".join("\t".join(row) + "\n" for row in rows))
+    assert [(q.question, q.answer) for q in load_questions(tmp_path / "text.tsv", ["image=none"])] == rows
+
+
+@given(st.lists(st.text('a ,;\t"\n', max_size=8), min_size=1, max_size=3), st.sampled_from(",;\t"))
+def test_whatever_a_csv_writer_quotes_is_read_back(tmp_path_factory, texts, delimiter):
+    rows = [{"image": "a.png", "question": f"{text}?", "answer": f"!{text}"} for text in texts]
+    (path := tmp_path_factory.getbasetemp() / "written.csv").write_bytes(table(rows, delimiter).encode())
+    assert [row["answer"] for _, row in read_table(path)] == [row["answer"] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("options", "answer", "keys"),
+    [
+        (["C", "A", "D", "B"], "C", {"letter": "C", "text": "A"}),
+        (["O", "A", "B", "AB"], "(a)", {"letter": "A", "text": "B"}),
+        (["1", "2", "3", "4"], 2, {"index": "C", "text": "B"}),
+    ],
+)
+def test_an_answer_that_can_name_two_options_must_be_settled(picture, options, answer, keys):
+    rows = [{"image": picture, "question": "Which?", "options": options, "answer": answer}]
+    with pytest.raises(InputError, match=r"is ambiguous.*answer_text=answer"):
+        load_questions(rows)
+    for kind, key in keys.items():
+        [question] = load_questions(load_questions(rows, [f"answer_{kind}=answer"]))
+        assert [letter for letter in "ABCD" if grade(f"\\boxed{{{letter}}}", question.answer, options)] == [key]
+
+
+def test_plain_answers_and_other_columns_need_no_settling(picture):
+    rows = [{"options": list("ABC"), "answer": "B"}, {"options": [1, 2, 3], "answer": 2}]
+    rows += [{"options": list("OAB"), "answer": "B. A"}, {"A": "y", "B": "x", "answer": "x", "h": 9, "x": 4}]
+    questions = load_questions([{"image": picture, "question": "Which?", **row} for row in rows])
+    assert [grade("\\boxed{B}", question.answer, question.options) for question in questions] == [True] * 4
 
 
 def test_no_bad_row_goes_unmentioned(tmp_path, capsys):

@@ -17,7 +17,7 @@ from rtwi_train.cli import main
 from rtwi_train.core.trace import write_traces
 from rtwi_train.training.dry_run import describe_run
 from rtwi_train.training.ownership import MANIFEST
-from rtwi_train.training.resuming import RECORD
+from rtwi_train.training.resuming import RECORD, record_of
 
 OPTIONS = {**tiny.SETTINGS, **tiny.STEP, "max_turn_tokens": 5, "max_steps": 2, "optim": "adamw_torch"}
 OPTIONS |= {"learning_rate": 0.01, "save_strategy": "steps", "save_steps": 1, "reward_terms": ["tiny:variety"]}
@@ -112,6 +112,21 @@ def test_an_option_that_is_added_later_is_refused(run):
 
     assert "Resumes from" in describe_run(run(Later, lora_r=16), 1)
     assert_refused(run(Later, novelty=3), "novelty was 0 and is now 3")
+
+
+def test_a_reward_object_is_recorded_by_its_name_alone(finished):
+    @dataclass
+    class Remote:
+        key: str
+
+        def __call__(self, group):
+            return tiny.variety(group)
+
+    records = []
+    for key in ("secret-1", "secret-2"):
+        trainer = RTWITrainer(args=RTWIConfig(**finished | {"reward_terms": [Remote(key)]}))
+        records.append(json.dumps(record_of(trainer.args, trainer.environment, trainer.task, None)))
+    assert records[0] == records[1] and ":Remote" in records[0]
 
 
 def test_the_model_may_move_but_not_change(run, finished, tmp_path):
