@@ -19,9 +19,8 @@ from rtwi_train.core.options import REQUIRED, option, refuse_unused
 from rtwi_train.core.sampling import SamplerOptions
 from rtwi_train.core.settings import CONTROLS, overridden
 from rtwi_train.data import Origin, load_questions
-from rtwi_train.evaluation.export import export_mixed
-from rtwi_train.evaluation.folder import TRACES
-from rtwi_train.evaluation.report import write_report
+from rtwi_train.evaluation.export import check_export, export_mixed
+from rtwi_train.evaluation.folder import REPORT, TRACES
 from rtwi_train.grading.judge import NO_JUDGE, judge_for
 from rtwi_train.metrics import table
 from rtwi_train.rtwi.voting import VoteOptions
@@ -46,8 +45,8 @@ class EvalOptions(ModelOptions, ColumnOptions):
             refuse_unused(self, ["judge_model"], "a judge's address as judge_url")
         if not (self.adapter or self.checkpoints):
             refuse_unused(self, ["no_base"], "adapter or checkpoints")
-        if self.export_mixed and (self.export_mixed.exists() or self.export_mixed.suffix != ".jsonl"):
-            raise InputError(f"export_mixed needs a new .jsonl file, not {self.export_mixed}")
+        if self.export_mixed:
+            check_export(self.export_mixed, self.out)
 
 
 def run(argv: list[str]) -> None:
@@ -83,7 +82,7 @@ def run(argv: list[str]) -> None:
         if args.export_mixed:
             count = export_mixed(out / TRACES, name := [*models][-1], questions, args.export_mixed)
             print(f"{count} of {len(questions)} questions have mixed outcomes for {name}: {args.export_mixed}")
-        print(f"Report: {write_report(out, vote)}")
+        print(f"Report: {out / REPORT}")
 
 
 def _folders(args: EvalOptions) -> dict[str, Path]:

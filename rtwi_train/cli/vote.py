@@ -13,7 +13,7 @@ from rtwi_train.core.options import REQUIRED, option, options_of
 from rtwi_train.core.settings import overridden
 from rtwi_train.metrics import table
 from rtwi_train.metrics.measures import Group
-from rtwi_train.metrics.tally import Tally, model_groups, summarise_models
+from rtwi_train.metrics.tally import Tally, model_groups, require_graded, summarise_models
 from rtwi_train.rtwi.voting import ABLATIONS, METHODS, Unavailable, Vote, VoteOptions
 
 SWEPT = ("budget", "warmup", "alpha", "tau", "consensus")
@@ -81,6 +81,7 @@ def run(argv: list[str]) -> None:
     else:
         shown = summaries | (table.by_category(summaries) if args.by_category else {})
         print(table.format_tables(table.method_rows(shown), table.trace_rows(shown), remarks=table.notes(summaries)))
+    require_graded(summaries)
 
 
 def _line(group: Group, method: str, vote: Vote, options: VoteOptions) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,7 @@ EVAL = "eval --data questions.jsonl --out out"
         (f"{EVAL} --top_p 2", "--top-p: top_p must be less than or equal to 1, not '2'"),
         (f"{EVAL} --judge-model a", "--judge-model: judge_model needs a judge's address"),
         (f"{EVAL} --no-base", "no_base needs adapter"),
+        (f"{EVAL} --export-mixed out/traces.jsonl", "needs a new .jsonl file"),
         (f"{EVAL} --wave 2", "wave needs mode online"),
         (f"{EVAL} --backend plain --vllm-url nowhere", "backend needs a model that runs here"),
         ("ask q0.png What? --mode offline --warmup 2", "--warmup needs --mode online"),
@@ -43,6 +45,15 @@ def test_a_vote_reads_a_config_as_it_reads_flags(tmp_path, capsys):
     from_file = capsys.readouterr().out
     main(["vote", "--jsonl", str(TRACES), "--method", "RTWI", "--budget", "4", "--alpha", "0.2", "0.6"])
     assert capsys.readouterr().out == from_file and len(from_file.splitlines()) == 48 * 2
+
+
+def test_a_vote_fails_while_the_judge_owes_a_verdict(tmp_path, capsys):
+    rows = [json.loads(line) for line in TRACES.read_text().splitlines()]
+    rows[0]["verdict"] = "failed"
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(SystemExit) as end:
+        main(["vote", str(tmp_path / "t.jsonl"), "--method", "majority"])
+    assert end.value.code == 2 and "the judge failed on 1 traces" in capsys.readouterr().err
 
 
 def test_crops_replace_no_file_even_one_that_appears_while_the_model_runs(project, folders, monkeypatch):
