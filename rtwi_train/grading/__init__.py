@@ -1,98 +1,98 @@
-"""Grading answers by rule. `judge` grades the free text that rules cannot."""
+"""Grading answers by rule, as docs/grading.md describes. `judge` grades the free text that rules cannot."""
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
-from rtwi_train.core.question import Question, lettered
+from rtwi_train.core.question import Question
 from rtwi_train.core.trace import Trace
 from rtwi_train.grading.extraction import extract_answer, stated_answer
-from rtwi_train.grading.spelling import as_quantity, clean, is_letters, leading_letter, normalise
-from rtwi_train.grading.symbolic import equivalent
+from rtwi_train.grading.markup import clean
+from rtwi_train.grading.spelling import choice, letters
+from rtwi_train.grading.spelling import normalise as normalise
+from rtwi_train.grading.values import same
 
-__all__ = [
-    "extract_answer",
-    "grade",
-    "is_correct",
-    "is_correct_ignoring_format",
-    "needs_judge",
-    "normalise",
-    "rules_can_grade",
-    "same_answer",
-]
-
-_OPERATOR = re.compile(r"[\\^=*]|.\+")
-_DIGIT_GROUPS = re.compile(r"[\d ():-]*\d[ :-]+\d[\d ():-]*")  # a date, time, score or telephone number
-_HEDGE = re.compile(r"\bor\b|\\pm")
+_ASKS_TO_CHOOSE = re.compile(
+    r"(?i:\b(?:select|choose|choices?|options?|which (?:two|three|of)))\b|\bA(?:-| to )[C-J]\b"
+)
+_ASKS_FOR_ORDER = re.compile(r"(?i)\b(?:(?<!in )order|in order(?! to)|(?:re)?arrange|rank|sort|path|route|\w+est to)\b")
+_VERB_OR_PRONOUN = re.compile(
+    r"(?<=\w )(?:is|are|was|were|has|have)\b|^(?:It|He|She|They|There)\b[ ']|\w[是在有了]\w\w"
+)
+_UNSPACED_SCRIPT = re.compile("[\u0e00-\u0e7f\u3040-\u9fff]")  # Thai, Japanese and Chinese
 
 
-def grade(response: str, answer: str, options: Sequence[str] = ()) -> bool:
-    """Whether a model's whole response gives the right answer."""
-    return same_answer(extract_answer(response), str(answer), options)
+def grade(response: str, answer: str, options: Sequence[str] = (), question: str = "") -> bool:
+    """Whether a model's whole response gives the right answer. See `same_answer` for `question`."""
+    return same_answer(extract_answer(response), str(answer), options, question)
 
 
 def is_correct(trace: Trace) -> bool | None:
-    """None if there is no ground truth, or the judge failed."""
+    """Whether a trace's boxed answer is right. None if there is no ground truth, or the judge failed."""
     if trace.ground_truth is None or trace.verdict == "failed":
         return None
-    return trace.verdict == "right" if trace.verdict else same_answer(trace.answer, trace.ground_truth, trace.options)
+    if trace.verdict:
+        return trace.verdict == "right"
+    return same_answer(trace.answer, trace.ground_truth, trace.options, trace.question)
 
 
 def is_correct_ignoring_format(trace: Trace) -> bool | None:
     """As `is_correct`, but a finished trace with no box is graded on what its last turn plainly states."""
     if trace.answer is not None or trace.ground_truth is None or not trace.finished or not trace.turns:
         return is_correct(trace)
-    return same_answer(stated_answer(trace.turns[-1].text), trace.ground_truth, trace.options)
+    return same_answer(stated_answer(trace.turns[-1].text), trace.ground_truth, trace.options, trace.question)
+
+
+def same_answer(answer: str | None, truth: str, options: Sequence[str] = (), question: str = "") -> bool:
+    """Whether an extracted answer is the true one. `question` shows a multiple choice whose options are not listed."""
+    if answer is None:
+        return False
+    if options and (wanted := choice(truth, tuple(options))):
+        return choice(answer, tuple(options)) == wanted
+    given, expected = letters(answer), letters(truth)
+    if len(expected) == 1 or (expected and _is_multiple_choice(question)):
+        return len(given) in (0, len(expected)) and choice(answer) == choice(truth)
+    if labelled := re.fullmatch(r"\(([A-Z])\) ?([^(]+)", clean(truth)):  # "(B) Blue"
+        options = [""] * (ord(labelled[1]) - ord("A")) + [labelled[2]]
+        return choice(answer, tuple(options)) == labelled[1]
+    if expected and (given or clean(answer).isupper()):
+        return (given or tuple(clean(answer))) == expected
+    return same(clean(answer), clean(truth))
+
+
+def as_candidate(trace: Trace) -> str | None:
+    """What a trace votes for: the letters that it chooses, or else its answer. None if that is none of the options."""
+    if not (answer := trace.answer) or trace.options:
+        return choice(answer, tuple(trace.options)) if answer else None
+    chosen = choice(answer) if _is_multiple_choice(trace.question) else None
+    # "J. Smith" chooses J only where the question has an option J.
+    return chosen if chosen and (letters(answer) or re.search(rf"\b{chosen}[.)]", trace.question)) else answer
+
+
+@lru_cache(maxsize=65536)
+def same_candidate(one: str, other: str) -> bool:
+    """Whether either would be right if the other were the truth."""
+    return same_answer(one, other) or same_answer(other, one)
 
 
 def needs_judge(question: Question) -> bool:
-    """Whether the gold answer is free text, which rules cannot grade."""
-    if question.free_text is not None:
-        return question.free_text
-    text = clean(question.answer)
-    words = re.findall(r"(?<![\w\\])[^\W\d_]{2,}\b", text)
-    sentence = len(words) > 3 or (len(words) > 1 and {"is", "are", "was", "were", "has", "have"} & set(words))
-    return not question.options and bool(sentence or len(re.findall("[\u3040-\u9fff]", text)) > 6)
+    """Whether the gold answer is free text, which rules cannot grade. Names, lists and formulas are not."""
+    if question.free_text is not None or question.options:
+        return bool(question.free_text)
+    for phrase in re.split(", | and ", text := clean(question.answer)):
+        words = re.findall(r"(?<!\S)[^\W\d_][^\s\d\\^=+*/_(]+(?!\S)", phrase)
+        is_name = sum(word[0].isupper() for word in words) > len(words) / 2 or phrase[:1].isdigit()
+        if len(words) > (7 if is_name else 2 if question.answer.endswith(".") else 3):
+            return True
+    return bool(_VERB_OR_PRONOUN.search(text)) or len(_UNSPACED_SCRIPT.findall(text)) > 7
 
 
 def rules_can_grade(answer: str, truth: str, options: Sequence[str] = ()) -> bool:
     """Whether `same_answer` has the last word on this answer, so that a judge need not be asked."""
-    letters = is_letters(normalise(answer)) and is_letters(normalise(truth))
-    return bool(options) or letters or same_answer(answer, truth)
+    whole_numbers = clean(answer).isdigit() and clean(truth).isdigit()
+    return bool(options or whole_numbers or (letters(answer) and letters(truth))) or same_answer(answer, truth)
 
 
-def same_answer(answer: str | None, truth: str, options: Sequence[str] = ()) -> bool:
-    if answer is None:
-        return False
-    given, wanted = normalise(answer, options), normalise(truth, options)
-    if given == wanted:
-        return True
-    if not is_letters(wanted):
-        return _same_formula(answer, truth)
-    if "," in wanted:
-        return sorted(given.upper()) == wanted.split(",")  # "AC" for "A, C"
-    if is_letters(given):
-        return False
-    if not options:
-        return leading_letter(answer) == wanted  # the options are in the question or the image
-    choices = lettered(options)
-    if wanted not in choices or not _same_formula(answer, choices.pop(wanted)):
-        return False
-    return not any(_same_formula(answer, other) for other in choices.values())  # as "5" would be for "5 m" and "5 cm"
-
-
-def _same_formula(answer: str, truth: str) -> bool:
-    given, wanted = clean(answer), clean(truth)
-    if (ours := as_quantity(given)) and (theirs := as_quantity(wanted)):
-        return ours[0] == theirs[0] and (ours[1] == theirs[1] or not ours[1] or not theirs[1])
-    # math-verify reads anything as algebra: B12 as 12B, and 3-1 as 2-0. So it only sees what is plainly a formula.
-    if not any(map(_OPERATOR.search, (given, wanted))) or any(map(_DIGIT_GROUPS.fullmatch, (given, wanted))):
-        return False
-    if _HEDGE.search(given) and not _HEDGE.search(wanted):
-        return False
-    if _words(given) and _words(wanted) and _words(given) != _words(wanted):
-        return False  # it also drops units
-    return equivalent(truth.strip(" $"), answer.strip(" $"))
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"(?<![\\a-z])[a-z]{2,}|(?<=\d )[a-z]$", text)
+@lru_cache(maxsize=4096)
+def _is_multiple_choice(question: str) -> bool:
+    return bool(_ASKS_TO_CHOOSE.search(question)) and not _ASKS_FOR_ORDER.search(question)

@@ -1,20 +1,34 @@
-"""Finding the answer in a response."""
+"""Finding the answer in a response. Alternatives that stand beside it are kept, so that a hedge stays a hedge."""
 
 import re
 
 MAX_ANSWER_CHARACTERS = 1000
 MAX_LISTED_ANSWERS = 26
+NEARBY = 80  # characters on each side of a box in which an alternative is looked for
 
 _OPENING = re.compile(r"\\boxed\s*\{|<answer>")
-_MARKUP = re.compile(r"\\(?:text|quad|qquad)|[\s$*(){}\[\]\\]")
-_JOINER = re.compile(r"[,;.]?(or(?:maybe|possibly|perhaps)?|/|and/or)|[,;]?(?:and|&)?", re.IGNORECASE)
-_UNBOXED_ALTERNATIVE = re.compile(r"[\s$,.]*[Oo]r (?:maybe |possibly |perhaps )?\(?([A-Z])\)?[\s.]*\Z")
+_MARKUP = re.compile(r"\\(?:text|quad|qquad|[()\[\] ,;])|[$*]")
+_OR = r"(?:(?i:\b(?:or|maybe|possibly|perhaps|alternatively|(?:could|might|may)(?: also)? be)\b)|或者?是?)"
+_VALUE = r"[(\[]?(?:[B-J]\b|A\b(?! [a-z])|-?\d|\\frac|\\sqrt)"
+_LIST_GAP = re.compile(r"(?:\([^()]*\)|[\s{},;&、和]|and)*")  # between two boxes
+_HEDGE_GAP = re.compile(rf"[\s{{}}]*/[\s{{}}]*|[^.\n]*[.\s]*[^.\n]{{0,12}}{_OR}[^.\n]{{0,25}}\s*")
+_ALTERNATIVE_AFTER = re.compile(
+    rf"(?:[\s{{}},.;(]*{_OR}"  # straight after the box, anything that follows "or" is an alternative
+    rf"|(?:[^.\n]{{0,30}}?{_OR}| ?(?:/|,|and))"  # further on, or in a list,
+    rf"(?=[\s,}}]*{_VALUE}\S*(?: \w+)?\s*(?:[.)]|$)))"  # only a letter or a number that ends the sentence is
+    rf"(?:[\s,}}]|{_OR})*(\w[^\n<]*?|[(\[\\-][^\n<]+?)(?:\.(?!\d)|\n|<|$)"
+)
+_ALTERNATIVE_BEFORE = re.compile(
+    rf"(?<!\S)(?:({_VALUE}\S*?)(?: \(\w+\))?,?|([^\s,.]+))"  # "4, or", "A (red) or", "red or"
+    rf"\s*(?:\bor\b|或者?)\s*{_OR}?\s*$"
+)
+_STATED = re.compile(r"(?i)\b(?:answer|correct (?:option|choice))\**(?: is\b|\s*:)[\s:*]*|答案[是为:\uff1a]+")
 
 
 def extract_answer(response: str) -> str | None:
     r"""The content of the last `\boxed{}` or `<answer>` tags; None if it is missing, open, empty or too long.
 
-    Boxes that are listed together, as in `\boxed{A} or \boxed{B}`, are one answer, so that a hedge stays a hedge.
+    Boxes that are listed together, and an unboxed alternative as in `\boxed{4} or 5`, are part of the answer.
     """
     answer, start = None, 0
     for opening in reversed(list(_OPENING.finditer(response))[-MAX_LISTED_ANSWERS:]):
@@ -22,20 +36,34 @@ def extract_answer(response: str) -> str | None:
         if content is None:
             break
         if answer is None:
-            other = _UNBOXED_ALTERNATIVE.match(response, end)
-            answer = f"{content} or {other[1]}" if other and other[1] != content else content
-        elif not end <= start <= end + 40 or not (joiner := _JOINER.fullmatch(_MARKUP.sub("", response[end:start]))):
+            answer = _with_alternative(content, response[end : end + NEARBY])
+        elif end <= start <= end + NEARBY and (joiner := _joiner(_MARKUP.sub("", response[end:start]))):
+            answer = answer if content == answer else content + joiner + answer
+        else:
             break
-        elif content != answer:
-            answer = content + (" or " if joiner[1] else ", ") + answer
         start = opening.start()
-    return answer
+    before = _ALTERNATIVE_BEFORE.search(_MARKUP.sub("", response[max(start - NEARBY, 0) : start]))
+    other = before and (before[1] or before[2])
+    return f"{other} or {answer}" if answer and other and not re.search("boxed|answer>", other) else answer
 
 
 def stated_answer(response: str) -> str | None:
-    """What a response with no box gives as its answer: the text after its last "answer is", or else all of it."""
-    text = re.split(r"(?i)\banswer(?: is:?|:)", response.rpartition("</think>")[2])[-1].strip()
-    return text if 0 < len(text) <= MAX_ANSWER_CHARACTERS else None
+    """What a response with no box gives as its answer: what follows "the answer is", or else its last paragraph."""
+    *before, text = _STATED.split(response.rpartition("</think>")[2].strip())
+    if not before:
+        text = text.rpartition("\n\n")[2]
+    elif end := re.search(r"\n|,? (?:because|since)\b|\. (?=[A-Z]\w*,? \w+ \w)", text):
+        text = _with_alternative(text[: end.start()], text[end.start() : end.start() + NEARBY])
+    return text.replace("**", "").strip() or None if len(text) <= MAX_ANSWER_CHARACTERS else None
+
+
+def _with_alternative(answer: str, following: str) -> str:
+    other = _ALTERNATIVE_AFTER.match(_MARKUP.sub("", following))
+    return f"{answer} or {other[1]}" if other else answer
+
+
+def _joiner(gap: str) -> str | None:
+    return " or " if _HEDGE_GAP.fullmatch(gap) else ", " if _LIST_GAP.fullmatch(gap) else None
 
 
 def _read(response: str, opening: re.Match[str]) -> tuple[str | None, int]:

@@ -1,92 +1,86 @@
-"""One spelling for answers that are plainly the same. Votes are counted on it."""
+"""The many ways to spell a choice: `(b)`, `Blue`, `B. Blue`, `A and C`."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
-from fractions import Fraction
 from functools import lru_cache
 
 from rtwi_train.core.question import lettered
+from rtwi_train.grading.markup import clean
+from rtwi_train.grading.values import Quantity, parse, same
 
-_STYLED = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|boxed)\s*\{([^{}]*)\}")
-_DECORATION = re.compile(r"\\(?:displaystyle|left|right)(?![a-z])|\\[,;:! ]|~|\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|°")
-_LETTER = re.compile(r"(?:(?:option|choice) )?\(?([a-z])\)?")
-_LETTER_AND_TEXT = re.compile(r"\(?([a-z])(?:[.:)] ?| - )(.+)")
-_ALTERNATIVE = re.compile(r"\bor\b|(?<![\w\\^'])(?<!\d )[b-h](?![\w'])|\(a\)|\ba[.):]|(?:[,;/]|\band) ?a$")
-_LIST_SEPARATOR = re.compile(r", ?and |[,;&] ?| and | & | ")
-_DECIMAL = r"[+-]?(?:\d+\.?\d*|\.\d+)"
-_RATIO = re.compile(rf"(-?)({_DECIMAL})(?:/({_DECIMAL}))?")
-_FRACTION = re.compile(rf"(-?)\\frac\{{({_DECIMAL})\}}\{{({_DECIMAL})\}}")
-_UNIT = re.compile(
-    r"(?<=[\d}]) ?(?:\\?%|(?:square |cubic )?(?:[mcdk]?m|[mk]?g|ml|s|min|h|in|ft|inch|inches|feet|foot|yards?|miles?"
-    r"|(?:milli|centi|kilo)?(?:met(?:er|re)|lit(?:er|re)|gram)s?|(?:degree|second|minute|hour|unit)s?)(?:\^[23])?)$"
+_LABEL = r"(?i:(?:the )?(?:correct |final )?(?:answer|option|choice)s?(?: is)?:? |选项?|答案[:是为]? ?)?"
+_LETTER = re.compile(rf"{_LABEL}[(\[{{]?([a-zA-Z])[)\]}}]?")
+_LETTER_AND_TEXT = re.compile(rf"{_LABEL}(?:[(\[]?([a-zA-Z])(?:[.:)\]]+ ?| - )|([A-Z])(?: |(?=\()))(.+)")
+_DOUBT = re.compile(
+    r"(?i:\b(?:or|not|maybe|possibly|perhaps|wrong|incorrect)\b)"  # a hedge or a denial
+    r"|(?<![\w\\'°])[B-J](?![\w'])"  # a second letter
+    r"|\bA(?:[.):\]]| ?\(|$)|(?<![\w'])(?<!\d )[a-j]$"  # one that cannot be an article or a unit
 )
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 
 
 def normalise(answer: str, options: Sequence[str] = ()) -> str:
-    """An option's capital letter, several as `A,C`, a reduced fraction, or else lower-case text."""
-    text = clean(answer)
-    choices = lettered(map(clean, options))
-    letters = _letters(text)
-    if len(letters) == 1 and (not choices or letters[0] in choices):
-        return letters[0]
-    for name, choice in choices.items():
-        if text == choice:
-            return name
-    if letters and (not choices or choices.keys() >= set(letters)):
-        return ",".join(letters)
-    # Without options, "J. Smith" is a name. "(J) Smith" is a choice either way.
-    letter = leading_letter(answer, options) if choices or text.startswith("(") else None
-    return letter or text
-
-
-def leading_letter(answer: str, options: Sequence[str] = ()) -> str | None:
-    """The B of `B. some text`, unless the text is another option or offers one."""
-    if not (both := _LETTER_AND_TEXT.fullmatch(clean(answer))):
-        return None
-    letter, text = both[1].upper(), clean(both[2])
-    choices = lettered(map(clean, options))
-    if choices.get(letter) == text:
-        return letter
-    doubtful = (choices and letter not in choices) or text in choices.values() or _ALTERNATIVE.search(text)
-    return None if doubtful else letter
+    """The capital letters that an answer chooses, as `B` or `A,C`, or else the answer in lower case."""
+    chosen = choice(answer, tuple(options)) if options else ",".join(letters(answer))
+    return chosen or clean(answer).casefold()
 
 
 def is_letters(normalised: str) -> bool:
+    """Whether `normalise` found letters."""
     return bool(re.fullmatch(r"[A-Z](?:,[A-Z])*", normalised))
 
 
-def as_quantity(text: str) -> tuple[str, str] | None:
-    """The number and the unit, if any, of a cleaned text that is no more than those."""
-    match = _UNIT.search(text)
-    number = _number(text[: match.start()].strip() if match else text)
-    return (number, match[0].strip() if match else "") if number else None
+@lru_cache(maxsize=65536)
+def letters(answer: str) -> tuple[str, ...]:
+    """The letters, in the order given, of an answer that is no more than those."""
+    text = re.sub(r"^\\?[(\[{]([^()]*,[^()]*?)\\?[)\]}]$", r"\1", clean(answer))
+    parts = [_LETTER.fullmatch(part) for part in re.split(r",? and | ?[,;&] ?|(?<=\b\w) |(?<=\)) ?(?=\()", text)]
+    return tuple(part[1].upper() for part in parts if part) if all(parts) else ()
 
 
-@lru_cache(maxsize=4096)
-def clean(answer: str) -> str:
-    text = unicodedata.normalize("NFC", answer).replace("\N{MINUS SIGN}", "-")
-    for _ in range(3):  # styles may be nested
-        text = _STYLED.sub(r"\1", text)
-    text = _DECORATION.sub(" ", re.sub(r"\\[dt]frac", r"\\frac", text))
-    text = " ".join(text.casefold().split())
-    text = text.rstrip(".").strip("$* ").rstrip(".") or text
-    text = re.sub(r"\^\{(\w)\}", r"^\1", re.sub(r" ?([/{}=+^]) ?", r"\1", re.sub(r"(?<=\d) ?: ?(?=\d)", ":", text)))
-    return _number(text) or text
+@lru_cache(maxsize=65536)
+def choice(answer: str, options: tuple[str, ...] = ()) -> str | None:
+    """The sorted letters that an answer chooses, as `A,C`; None if it is none of the options, or hedges.
 
-
-def _letters(text: str) -> list[str]:
-    parts = [_LETTER.fullmatch(part) for part in ([text] if _LETTER.fullmatch(text) else _LIST_SEPARATOR.split(text))]
-    return sorted({part[1].upper() for part in parts if part}) if all(parts) else []
-
-
-def _number(text: str) -> str | None:
-    if len(text) > 100 or re.match(r"0\d", text):  # 007 is a code
+    Without `options` they are taken to be in the question or the image, and only letters can choose.
+    """
+    text, chosen = clean(answer), letters(answer)
+    offered = lettered(map(clean, options))
+    if not chosen and re.fullmatch("(?=..)A?B?C?D?E?F?G?H?I?J?", text):  # "AC"
+        chosen = tuple(text)
+    valid = bool(chosen) and (not offered or offered.keys() >= set(chosen))
+    if not (valid and len(chosen) == 1) and (letter := _option_with_value(text, offered)):
+        return letter
+    if valid:
+        return ",".join(sorted(set(chosen)))
+    if not (both := _LETTER_AND_TEXT.fullmatch(text)):
         return None
-    if _THOUSANDS.fullmatch(text):
-        text = text.replace(",", "")
-    match = _RATIO.fullmatch(text) or _FRACTION.fullmatch(text)
-    if not match or not (denominator := Fraction(match[3] or 1)):
-        return None
-    return str((-1 if match[1] else 1) * Fraction(match[2]) / denominator)
+    letter, rest = (both[1] or both[2]).upper(), clean(re.sub(r"^\(([^(),]*)\)$", r"\1", both[3]))
+    if offered:
+        return letter if letter in offered and _describes(rest, offered.pop(letter), list(offered.values())) else None
+    return None if _DOUBT.search(rest.removeprefix(letter)) or (both[2] and rest == both[3]) else letter  # "A dog"
+
+
+def _option_with_value(text: str, offered: dict[str, str]) -> str | None:
+    if spelt_alike := [letter for letter, option in offered.items() if option == text]:
+        return spelt_alike[0]
+    equal = [letter for letter, option in offered.items() if same(text, option)]
+    return equal[0] if len(equal) == 1 else None  # 5 is neither of "5 m" and "5 cm"
+
+
+def _describes(text: str, option: str, others: list[str]) -> bool:
+    """Whether the text after a letter is that option, or a paraphrase that brings in no other."""
+    if same(text, option):
+        return True
+    if any(same(text, other) for other in others) or set(_DOUBT.findall(text)) - set(_DOUBT.findall(option)):
+        return False
+    if len(letters(option)) == 1 or option.startswith("<image"):  # the real option is a picture
+        return True
+    words, expected = _words(text), _words(option)
+    added = words - expected
+    contradicts = isinstance(parse(text), Quantity) and isinstance(parse(option), Quantity)
+    contradicts |= any(word[0].isdigit() for word in added) and any(word[0].isdigit() for word in expected - words)
+    return bool(words & expected) and not contradicts and not any(added & _words(other) for other in others)
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\d+(?:\.\d+)?|[^\W\d]+", text.casefold())) - {"the", "a", "an", "is", "of", "it"}

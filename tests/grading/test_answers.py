@@ -1,13 +1,29 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rtwi_train import grade
-from rtwi_train.grading import extract_answer
+from rtwi_train.core.question import Question
+from rtwi_train.grading import extract_answer, is_correct, is_correct_ignoring_format, needs_judge, rules_can_grade
+from traces import make_trace
 
 COLOURS = ["Red", "Dark blue", "3", "None"]
+
+
+def read_cases(name):
+    """The files' labels are model-labelled."""
+    return [json.loads(line) for line in (Path(__file__).parent / "cases" / name).read_text("utf-8").splitlines()]
+
+
+@pytest.mark.parametrize(("name", "count"), [("grading.jsonl", 58), ("benchmark_styles.jsonl", 207)])
+def test_labelled_cases(name, count):
+    cases = read_cases(name)
+    assert len(cases) == count
+    assert [case for case in cases if grade(case["response"], case["answer"], case["options"]) != case["right"]] == []
 
 
 @pytest.mark.parametrize(
@@ -26,7 +42,8 @@ COLOURS = ["Red", "Dark blue", "3", "None"]
         (r"\boxed{1,000}", "1000", []),
         (r"\boxed{SAMSUNG}", "Samsung", []),
         (r"\boxed{\{1\}}", r"\{1\}", []),
-        (r"\boxed{C, a}", "A, C", []),
+        (r"\boxed{C, a}", "A, C", COLOURS),
+        (r"\boxed{B. Blue}", "(B) Blue", []),
         (r"\boxed{A and C}", "A, C", COLOURS),
         (r"\boxed{AC}", "A, C", []),
         (r"$\boxed{A}$ and $\boxed{C}$", "A, C", []),
@@ -57,6 +74,11 @@ def test_right(response, answer, options):
     ("response", "answer", "options"),
     [
         ("B", "B", COLOURS),
+        (r"\boxed{(C) 2021}", "(C) 2019", []),
+        (r"\boxed{A. Red, b}", "A", COLOURS),
+        (r"\boxed{(B), A (Red)}", "B", []),
+        (r"\boxed{A} or [B]", "A", COLOURS),
+        (r"\boxed{Red = Dark blue}", "B", COLOURS),
         (r"\boxed{A, B}", "B", COLOURS),
         (r"\boxed{B or C}", "B", COLOURS),
         (r"\boxed{B. Red}", "B", COLOURS),
@@ -105,7 +127,7 @@ def test_wrong(response, answer, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("bomb", ["9^{9^{9^9}}", "(10^{9})!", "(" * 450 + "1" + ")" * 450 + "x"], ids=range(3))
+@pytest.mark.parametrize("bomb", ["9^{9^{9^9}}", "(10^{9})!", "(" * 140 + "1+1" + ")" * 140 + "x"], ids=range(3))
 def test_no_formula_hangs_grading_even_off_the_main_thread(bomb):
     with ThreadPoolExecutor() as pool:
         assert not pool.submit(grade, f"\\boxed{{{bomb}}}", "2").result(timeout=60)
@@ -116,3 +138,83 @@ def test_no_formula_hangs_grading_even_off_the_main_thread(bomb):
 def test_an_answer_equals_itself(answer):
     assert extract_answer(f"\\boxed{{{answer}}}") == answer.strip()
     assert grade(f"\\boxed{{{answer}}}", answer)
+
+
+@pytest.mark.parametrize(
+    ("question", "as_set"),
+    [
+        ("Which choices in the picture (A-D) are green?", True),
+        ("Which two of the pieces A, B, C or D complete the sequence?", True),
+        ("Work out the rule in order to find the grids. What options follow it?", True),
+        ("Who are the odd ones out? Select answers from A-I", True),
+        ("Put the options A-D in order of size.", False),
+        ("List the towns A to D from largest to smallest.", False),
+        ("Which letters are on the sign?", False),
+        ("", False),
+    ],
+)
+def test_letters_are_a_set_only_in_a_multiple_choice(question, as_set):
+    assert grade(r"\boxed{D, B}", "B, D", question=question) == as_set
+    assert grade(r"\boxed{B and D}", "B, D", question=question)
+    assert not any(grade(rf"\boxed{{{wrong}}}", "B, D", question=question) for wrong in ("B", "B or D", "A, B, D"))
+
+
+def ending_with(text, **fields):
+    """A trace without a box, whose true answer is A."""
+    trace = make_trace([0.1], answer=None, **{"stop_reason": "no_answer"} | fields)
+    trace.turns[-1].text = text
+    return trace
+
+
+@pytest.mark.parametrize(
+    ("text", "right"),
+    [
+        ("The answer is A.", True),
+        ("I zoomed in.\nAnswer: A", True),
+        ("**Final answer:** (A) Red", True),
+        ("**Answer**: A", True),
+        ("red", True),
+        ("It is hard to see.\n\nA. Red", True),
+        ("The correct option is **A** because the paint shows.", True),
+        ("The answer is A. The paint shows it clearly.", True),
+        ("<think>The answer is B.</think>\nA", True),
+        ("答案是A。", True),
+        ("The answer is B.", False),
+        ("The answer is A or B.", False),
+        ("The answer is A. Or maybe it is B.", False),
+        ("The answer is A.\nAlternatively, B.", False),
+        ("The answer is not A.", False),
+        ("Answer: A. Dark blue", False),
+        ("A. Red\nB. Dark blue", False),
+        ("A car is parked there.", False),
+        ("<think>The answer is A.</think>", False),
+    ],
+)
+def test_a_plain_answer_counts_only_where_format_is_ignored(text, right):
+    trace = ending_with(text, options=COLOURS)
+    assert (is_correct(trace), is_correct_ignoring_format(trace)) == (False, right)
+
+
+def test_ignoring_format_rescues_neither_a_cut_off_trace_nor_a_wrong_box():
+    assert not is_correct_ignoring_format(ending_with("The answer is A.", stop_reason="token_limit"))
+    boxed = make_trace([0.1], answer="B")
+    boxed.turns[-1].text = r"\boxed{B} The answer is A."
+    assert not is_correct_ignoring_format(boxed)
+
+
+def test_free_text_needs_a_judge_and_short_answers_do_not():
+    def judged(answers, **fields):
+        return [answer for answer in answers if needs_judge(Question("q", None, "?", answer, **fields))]
+
+    sentences = [case["answer"] for case in read_cases("freetext.jsonl")]
+    sentences += ["It's red", "Two dogs play.", "on the left side", "帽子是红色的", "3 men are there"]
+    short = ["B", "A, C", "60 miles per hour", r"\frac{a + b}{2} \sin x", "AB 12 CD 34", "light blue", "红色", "Yes."]
+    short += ["Bank of New York Mellon", "red, green, blue and yellow", "3 March 1987", "R. J. Reynolds Tobacco Co."]
+    assert judged(sentences + short) == sentences
+    assert judged(sentences, free_text=False) == judged(sentences, options=COLOURS) == []
+    assert judged(short, free_text=True) == short
+
+
+def test_the_judge_is_spared_only_what_rules_settle():
+    assert all(rules_can_grade(*case) for case in [("b", "C"), ("5", "6"), ("the Dog", "dog"), ("x", "A", COLOURS)])
+    assert not any(rules_can_grade(*case) for case in [("red", "The hat is red."), ("5 million", "5"), ("cat", "dog")])

@@ -103,6 +103,58 @@ def test_who_votes(method):
     assert winner("A", stop_reason="token_limit") is None
 
 
+def test_spellings_of_one_answer_vote_together(capsys):
+    [line] = lines_of(capsys, Path(__file__).with_name("split_vote.jsonl"), "--method", "majority")
+    assert (line["answer"], line["correct"]) == ("5", True)
+    assert (
+        elect("majority", answering(["7", "7", r"\sqrt{8}", r"2\sqrt2", r"\frac{4}{\sqrt{2}}"])).answer == r"\sqrt{8}"
+    )
+    assert elect("majority", answering(["A", "A", "(B) Blue", "B", "b"])).answer == "(B) Blue"
+    assert elect("esc", answering(["5", "5 cm", "5.0", "five", "5cm", *"66666"])).answer == "5"
+
+
+def test_a_bare_number_does_not_unite_two_units():
+    assert elect("majority", answering(["5", "5 m", "5 cm", "6", "6", "6"])).share == 0.5
+    assert elect("majority", answering(["5", "5 kg", "5 m", "5 cm", "6", "6", "6"])).answer == "6"
+
+
+def test_what_is_none_of_the_options_cannot_win():
+    options = ["red", "blue"]
+    result = elect("rtwi", answering(["green", "green", "C", "C", "A or B", "A or B", "blue"], options=options))
+    assert (result.answer, result.share) == ("blue", pytest.approx(1 / 7))
+    assert elect("majority", answering(["green"], options=options)).answer is None
+
+
+def test_share_is_agreement_even_where_the_filter_keeps_one_trace():
+    traces = [make_trace([entropy], answer=answer) for entropy, answer in zip((0.1, 1, 2, 3), "ABCD", strict=True)]
+    result = elect("rtwi", traces, alpha=1)
+    assert (result.answer, len(result.kept), result.weight, result.share) == ("A", 1, 1, 0.25)
+    assert elect("rtwi", [*traces, make_trace([3], answer="(a)")], alpha=1).share == 0.4
+
+
+@pytest.mark.parametrize(("question", "winner"), [("Which two of A-D fit?", "A, C"), ("Rank the bars.", "B")])
+def test_letters_vote_as_a_set_only_in_a_multiple_choice(tmp_path, capsys, question, winner):
+    row = {"qid": 0, "question": question, "ground_truth": "C, A", "entropy": [0.1], "turn_boundaries": [[0, 0]]}
+    answers = ["B", "B", "A, C", "C, A", "C and A"]
+    (tmp_path / "t.jsonl").write_text(
+        "\n".join(json.dumps(row | {"idx": idx, "pred_answer": answer}) for idx, answer in enumerate(answers))
+    )
+    [line] = lines_of(capsys, tmp_path / "t.jsonl", "--method", "majority")
+    assert (line["answer"], line["correct"]) == (winner, winner != "B")
+
+
+def test_letters_and_numbers_need_neither_sympy_nor_pint():
+    program = """
+import subprocess, sys
+from rtwi_train.grading import same_answer, same_candidate
+subprocess.Popen = None
+answers = ["B", "(c)", "A, C", "5", "-0.5", "1/2", r"\\frac{3}{4}", "1,000", "50%", "1e-3", "red"]
+assert sum(same_candidate(one, other) for one in answers for other in answers) == len(answers)
+assert same_answer("B", "B", [r"\\sqrt{2}", "5 furlongs"]) and not {"sympy", "pint"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_the_plurality_decides_when_no_kept_trace_has_an_answer():
     result = elect("rtwi", [make_trace([0.1], answer=None), *answering("ABB")], alpha=1)
     assert (result.answer, result.kept) == ("B", [])
@@ -126,7 +178,7 @@ def test_tau_follows_the_model_type(thinking, winner):
 )
 def test_weights_of_the_ablations(method, log_weights):
     result = elect(method, [make_trace([0.8], [0.2]), make_trace([1.1], [1.0], answer="B")], alpha=0, tau=0.5)
-    assert result.share == pytest.approx(1 / (1 + math.exp((log_weights[1] - log_weights[0]) / 0.5)), abs=1e-5)
+    assert result.weight == pytest.approx(1 / (1 + math.exp((log_weights[1] - log_weights[0]) / 0.5)), abs=1e-5)
 
 
 def test_the_ablation_without_the_filter_never_aborts():
@@ -159,14 +211,14 @@ def test_esc_takes_the_first_unanimous_window():
 def test_cisc_weighs_by_response_probability():
     traces = [make_trace([0, 0], answer=a, logprob=[math.log(p)] * 2) for a, p in (("B", 0.3), ("B", 0.4), ("A", 0.9))]
     result = elect("cisc", traces)
-    assert (result.answer, result.share) == ("A", pytest.approx(math.exp(4.5) / sum(map(math.exp, (1.5, 2, 4.5)))))
+    assert (result.answer, result.weight) == ("A", pytest.approx(math.exp(4.5) / sum(map(math.exp, (1.5, 2, 4.5)))))
     assert elect("cisc", traces, mode="online", warmup=2).tokens == 4
 
 
 def test_self_certainty_gives_borda_points_and_silent_traces_take_ranks():
     traces = [make_trace([0], answer=a, vocab_logprob=[v]) for a, v in (("B", -11), (None, -13), ("A", -14))]
     result = elect("self-certainty", traces)
-    assert (result.answer, result.share) == ("A", pytest.approx(3**0.5 / (3**0.5 + 1)))
+    assert (result.answer, result.weight) == ("A", pytest.approx(3**0.5 / (3**0.5 + 1)))
 
 
 def test_deepconf_filters_weighs_and_aborts_on_the_lowest_window():
@@ -174,7 +226,7 @@ def test_deepconf_filters_weighs_and_aborts_on_the_lowest_window():
     traces = [make_trace([0] * len(c), answer=a, top20_logprob=[-n for n in c]) for a, c in confidences]
     options = {"deepconf_window": 2, "deepconf_keep": 0.5}  # lowest windows: 8, 3, 5, 4 and 6
     offline = elect("deepconf", traces, **options)
-    assert (offline.answer, offline.share, [*offline.dropped]) == ("C", pytest.approx(11 / 19), [1, 3])
+    assert (offline.answer, offline.weight, [*offline.dropped]) == ("C", pytest.approx(11 / 19), [1, 3])
     online = elect("deepconf", traces, mode="online", warmup=3, **options)
     assert (online.tokens, online.dropped) == (9 + 3 + 1, {1: "low confidence", 3: "aborted"})
 

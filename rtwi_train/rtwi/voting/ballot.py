@@ -9,7 +9,7 @@ from pydantic import PositiveFloat, PositiveInt
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.options import Share, check, option
 from rtwi_train.core.trace import Trace
-from rtwi_train.grading import is_correct, normalise
+from rtwi_train.grading import as_candidate, is_correct
 from rtwi_train.rtwi.reliability import Stages
 
 
@@ -38,7 +38,7 @@ class Ballot:
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.tokens = trace, len(trace.entropy)
-        self.candidate = (trace.answer and normalise(trace.answer, trace.options)) or None
+        self.candidate = as_candidate(trace)
 
     @cached_property
     def stages(self) -> Stages:

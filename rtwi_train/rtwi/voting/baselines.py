@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rtwi_train.rtwi.voting.ballot import Ballot
-from rtwi_train.rtwi.voting.election import Election
+from rtwi_train.rtwi.voting.election import Election, Weighted
 
 ASC_CONFIDENCE = 0.95
 ESC_WINDOW = 5
@@ -18,7 +18,7 @@ class ASC(Election):
     """Adaptive consistency: stops once the leader is very likely ahead of the runner-up."""
 
     def settled(self) -> bool:
-        counts = Counter(ballot.candidate for ballot in self.pool if ballot.candidate)
+        counts = Counter(self.answers[ballot.candidate] for ballot in self.pool if ballot.candidate)
         first, second, *_ = [*sorted(counts.values(), reverse=True), 0, 0]
         # The chance that Beta(first + 1, second + 1) exceeds one half, as a binomial sum.
         draws = first + second + 1
@@ -29,18 +29,11 @@ class ESC(Election):
     """Early-stopping consistency: stops at the first window of traces that all agree, and takes their answer."""
 
     def settled(self) -> bool:
-        answers = {ballot.candidate for ballot in self.pool[-ESC_WINDOW:]}
+        answers = {self.answers[ballot.candidate] for ballot in self.pool[-ESC_WINDOW:]}
         return self.read % ESC_WINDOW == 0 and len(answers) == 1 and None not in answers
 
     def objection(self, ballot: Ballot) -> str | None:
         return "before the unanimous window" if self.settled() and ballot not in self.pool[-ESC_WINDOW:] else None
-
-
-class Weighted(Election):
-    """Methods with no stopping rule of their own use RTWI's consensus online, as in the paper."""
-
-    def settled(self) -> bool:
-        return self.has_consensus()
 
 
 class CISC(Weighted):

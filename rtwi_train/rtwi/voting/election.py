@@ -1,18 +1,19 @@
 """The one policy behind every vote: offline, replayed online, and live."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rtwi_train.grading import same_candidate
 from rtwi_train.rtwi.voting.ballot import Ballot, VoteOptions
 
 
 @dataclass(frozen=True)
 class Vote:
-    winner: Ballot | None  # the first trace that gave the winning answer
-    share: float  # of the weight that voted
+    winner: Ballot | None  # the first trace that voted for the winning answer
+    share: float  # of the traces that ran to their end, kept or not, those that gave the winning answer
+    weight: float  # the winning answer's part of the weight that voted
     kept: list[Ballot]
     dropped: dict[int, str]  # why a trace that was read did not vote, by idx
     tokens: int
@@ -33,8 +34,9 @@ class Election:
         self.options, self.budget = options, budget
         self.warmup = min(options.warmup, budget) if options.mode == "online" else budget
         self.pool: list[Ballot] = []
+        self.answers: dict[str | None, str | None] = {None: None}  # for each spelling, the first of the same answer
         self.read = self.tokens = 0
-        self._aborted: list[int] = []
+        self._aborted: dict[int, str] = {}
 
     def calibrate(self) -> None:
         """Called once, when the pool holds the warm-up traces."""
@@ -62,18 +64,15 @@ class Election:
         self.read += 1
         self.tokens += aborted_at or ballot.tokens
         if aborted_at:
-            self._aborted.append(ballot.trace.idx)
+            self._aborted[ballot.trace.idx] = "aborted"
         else:
             self.pool.append(ballot)
+            if (new := ballot.candidate) and new not in self.answers:
+                # It must equal every spelling of the answer that it joins: "5" does not unite "5 m" and "5 cm".
+                others = {first for seen, first in self.answers.items() if not (seen and same_candidate(seen, new))}
+                self.answers[new] = next((first for first in self.answers.values() if first not in others), new)
         if self.read == self.warmup:
             self.calibrate()
-
-    def has_consensus(self) -> bool:
-        """Whether, after the warm-up, the leading answer holds enough of the unfiltered pool's weight."""
-        if self.read < self.warmup:
-            return False
-        answered = [ballot for ballot in self.pool if ballot.candidate]
-        return bool(answered) and _count(answered, self.log_weights(answered))[1] >= self.options.consensus
 
     def final_log_weights(self, kept: Sequence[Ballot]) -> list[float]:
         return self.log_weights(kept)
@@ -82,21 +81,31 @@ class Election:
         return {}
 
     def vote(self) -> Vote:
-        reasons = {each.trace.idx: self.objection(each) if each.candidate else "no answer" for each in self.pool}
-        kept = [ballot for ballot in self.pool if not reasons[ballot.trace.idx]]
-        answered = [ballot for ballot in self.pool if ballot.candidate]
-        winner, share = _count(kept, self.final_log_weights(kept)) if kept else _count(answered, [0.0] * len(answered))
-        dropped = {idx: reason for idx, reason in reasons.items() if reason} | dict.fromkeys(self._aborted, "aborted")
-        return Vote(winner, share, kept, dropped, self.tokens, self.details())
+        """The result so far. If the filter keeps no answer, the plurality decides."""
+        reasons = {ballot: self.objection(ballot) if ballot.candidate else "no answer" for ballot in self.pool}
+        kept = [ballot for ballot, reason in reasons.items() if not reason]
+        voters = kept or [ballot for ballot in self.pool if ballot.candidate]
+        winner, weight = self._count(voters, self.final_log_weights(kept) if kept else [0.0] * len(voters))
+        answers = [self.answers[ballot.candidate] for ballot in self.pool]
+        share = answers.count(self.answers[winner.candidate]) / len(answers) if winner else 0.0
+        dropped = {ballot.trace.idx: reason for ballot, reason in reasons.items() if reason} | self._aborted
+        return Vote(winner, share, weight, kept, dropped, self.tokens, self.details())
+
+    def _count(self, ballots: Sequence[Ballot], log_weights: Sequence[float]) -> tuple[Ballot | None, float]:
+        """The heaviest answer's first ballot, and its part of the weight. A tie goes to the answer seen first."""
+        if not ballots:
+            return None, 0.0
+        answers, largest = [self.answers[ballot.candidate] for ballot in ballots], max(log_weights)
+        totals = dict.fromkeys(answers, 0.0)
+        for answer, log_weight in zip(answers, log_weights, strict=True):
+            totals[answer] += math.exp(log_weight - largest)
+        leader = max(totals, key=totals.__getitem__)
+        return ballots[answers.index(leader)], totals[leader] / sum(totals.values())
 
 
-def _count(ballots: Sequence[Ballot], log_weights: Sequence[float]) -> tuple[Ballot | None, float]:
-    """The heaviest answer and its share. A tie goes to the answer seen first."""
-    if not ballots:
-        return None, 0.0
-    largest = max(log_weights)
-    totals: dict[str | None, float] = defaultdict(float)
-    for ballot, log_weight in zip(ballots, log_weights, strict=True):
-        totals[ballot.candidate] += math.exp(log_weight - largest)
-    leader = max(totals, key=totals.__getitem__)
-    return next(each for each in ballots if each.candidate == leader), totals[leader] / sum(totals.values())
+class Weighted(Election):
+    """Stops once the leading answer holds enough of the unfiltered pool's weight, after the warm-up."""
+
+    def settled(self) -> bool:
+        answered = [ballot for ballot in self.pool if ballot.candidate] if self.read >= self.warmup else []
+        return bool(answered) and self._count(answered, self.log_weights(answered))[1] >= self.options.consensus

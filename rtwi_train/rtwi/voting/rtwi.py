@@ -10,7 +10,7 @@ import numpy as np
 
 from rtwi_train.rtwi.reliability import Stage, Stages, leap
 from rtwi_train.rtwi.voting.ballot import Ballot
-from rtwi_train.rtwi.voting.election import Election
+from rtwi_train.rtwi.voting.election import Weighted
 
 K_WITHOUT_MINING = 32
 
@@ -74,7 +74,7 @@ class TurnWatch:
         return None
 
 
-class RTWI(Election):
+class RTWI(Weighted):
     def calibrate(self) -> None:
         self.calibration = Calibration.fit([ballot.stages for ballot in self.pool], self.options.alpha)
         self._tau = self.options.tau or (0.1 if self.pool[0].trace.thinking else 1.0)
@@ -91,9 +91,6 @@ class RTWI(Election):
             if count := self.watch()(ballot.trace.entropy[first : last + 1]):
                 return first + count
         return None
-
-    def settled(self) -> bool:
-        return self.has_consensus()
 
     def objection(self, ballot: Ballot) -> str | None:
         stages, calibration = ballot.stages, self.calibration
