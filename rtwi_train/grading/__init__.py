@@ -12,13 +12,10 @@ from rtwi_train.grading.spelling import choice, letters
 from rtwi_train.grading.spelling import normalise as normalise
 from rtwi_train.grading.values import same
 
-_ASKS_TO_CHOOSE = re.compile(
-    r"(?i:\b(?:select|choose|choices?|options?|which (?:two|three|of)))\b|\bA(?:-| to )[C-J]\b"
-)
+_DIGITS = re.compile("[0-9]+")
+_ASKS_TO_CHOOSE = re.compile(r"(?i:select|choose|choice|option|which (?:two|three|of))|\bA(?:-| to )[C-J]\b")
 _ASKS_FOR_ORDER = re.compile(r"(?i)\b(?:(?<!in )order|in order(?! to)|(?:re)?arrange|rank|sort|path|route|\w+est to)\b")
-_VERB_OR_PRONOUN = re.compile(
-    r"(?<=\w )(?:is|are|was|were|has|have)\b|^(?:It|He|She|They|There)\b[ ']|\w[是在有了]\w\w"
-)
+_CLAUSE = re.compile(r"\w (?:is|are|was|were|has|have)\b|^(?:It|He|She|They|There)[ ']|\w[是在有了]\w\w")
 _UNSPACED_SCRIPT = re.compile("[\u0e00-\u0e7f\u3040-\u9fff]")  # Thai, Japanese and Chinese
 
 
@@ -49,6 +46,8 @@ def same_answer(answer: str | None, truth: str, options: Sequence[str] = (), que
         return False
     if options and (wanted := choice(truth, tuple(options))):
         return choice(answer, tuple(options)) == wanted
+    if _DIGITS.fullmatch(answer) and _DIGITS.fullmatch(truth):  # the commonest case, which needs no parsing
+        return answer == truth
     given, expected = letters(answer), letters(truth)
     if len(expected) == 1 or (expected and _is_multiple_choice(question)):
         return len(given) in (0, len(expected)) and choice(answer) == choice(truth)
@@ -56,7 +55,7 @@ def same_answer(answer: str | None, truth: str, options: Sequence[str] = (), que
         options = [""] * (ord(labelled[1]) - ord("A")) + [labelled[2]]
         return choice(answer, tuple(options)) == labelled[1]
     if expected and (given or clean(answer).isupper()):
-        return (given or tuple(clean(answer))) == expected
+        return (given or tuple(clean(answer))) == expected  # in this order; "AC" is "A, C"
     return same(clean(answer), clean(truth))
 
 
@@ -80,16 +79,17 @@ def needs_judge(question: Question) -> bool:
     if question.free_text is not None or question.options:
         return bool(question.free_text)
     for phrase in re.split(", | and ", text := clean(question.answer)):
+        # Words of two letters or more that are no part of a formula or a code.
         words = re.findall(r"(?<!\S)[^\W\d_][^\s\d\\^=+*/_(]+(?!\S)", phrase)
         is_name = sum(word[0].isupper() for word in words) > len(words) / 2 or phrase[:1].isdigit()
         if len(words) > (7 if is_name else 2 if question.answer.endswith(".") else 3):
             return True
-    return bool(_VERB_OR_PRONOUN.search(text)) or len(_UNSPACED_SCRIPT.findall(text)) > 7
+    return bool(_CLAUSE.search(text)) or len(_UNSPACED_SCRIPT.findall(text)) > 7
 
 
 def rules_can_grade(answer: str, truth: str, options: Sequence[str] = ()) -> bool:
     """Whether `same_answer` has the last word on this answer, so that a judge need not be asked."""
-    whole_numbers = clean(answer).isdigit() and clean(truth).isdigit()
+    whole_numbers = _DIGITS.fullmatch(clean(answer)) and _DIGITS.fullmatch(clean(truth))
     return bool(options or whole_numbers or (letters(answer) and letters(truth))) or same_answer(answer, truth)
 
 

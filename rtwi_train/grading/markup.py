@@ -17,7 +17,7 @@ _STYLED = re.compile(_STYLE + r"\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
 _REWRITES = {  # in this order
     r"</?answer>|\\[()\[\]]|\\(?:displaystyle|left|right|rm|bf)(?![a-zA-Z])|\\!": "",
     r"(?<!\\)\$([^$]+)\$(?!\d)": r"\1",  # dollar signs that delimit a formula, and are not money
-    r"(?<=\d)\\,(?=\d{3}(?!\d))|\{,\}": ",",
+    r"(?<=\d)\\,(?=\d{3}(?!\d))|\{,\}": ",",  # 1\,000 and 1{,}000
     r"(?<!\\)\\[,;: ]|\\q?quad": " ",
     r"\\([%&$#_])": r"\1",
     r"\^\s*(?:\{\s*\\circ\s*\}|\\circ)|\\degree": "°",
@@ -31,9 +31,9 @@ _REWRITES = {  # in this order
     r"\\mu ?": "μ",
     r"\\Omega": "Ω",
     r"\s+": " ",
-    r" ?\( ?or ([^()]*)\) ?$": r" or \1",
+    r" ?\( ?or ([^()]*)\) ?$": r" or \1",  # 4 (or 5)
     r"^ ?\[([^\[\],]+)\] ?$": r"\1",  # a list of one
-    r" ?([/{=<>≈+^*]) ?| (\})": r"\1\2",
+    r" ?([/{=<>≈+^*]) ?| (\})": r"\1\2",  # spaces round operators
     r"(?<=\d) ?([:-]) ?(?=\d)": r"\1",
     r"\^\{(\w)\}(?!\w)": r"^\1",
 }
@@ -49,6 +49,7 @@ def clean(answer: str) -> str:
         text = _STYLED.sub(r"\1", re.sub(rf"(?<=\d)(?<!_\d)(?={_STYLE}\{{[a-zA-Z])", " ", text))  # 5\text{m}
     for pattern, replacement in _REWRITES.items():
         text = re.sub(pattern, replacement, text)
+    # Quotation marks and Markdown's emphasis come in pairs.
     return re.sub(r"""^(["'`*]{1,3})(.+?)\.?\1$""", r"\2", text.strip().rstrip(". ")).strip() or text.strip()
 
 
@@ -66,10 +67,7 @@ def _folded(text: str) -> str:
         return text
     letter = r"[^\W\d]"
     text = re.sub(rf"^(?:the|an?) (?={letter}{{3}})", "", text.casefold())
-    text = re.sub(rf"(?<={letter})-(?={letter}{{2}})", " ", text)
-    text = re.sub(
-        r" ?([^\w ]) ?|(?<=\d) (?=[ap]\.?m$)",
-        r"\1",
-        re.sub(rf"(?<={letter}{{2}})\. ?(?!\d)|!$(?<={letter}!)", " ", text),
-    )
-    return re.sub(rf"(?<={letter})(?:\.(?!\d)|_(?=\d))", "", text).strip()
+    text = re.sub(rf"(?<={letter})-(?={letter}{{2}})", " ", text)  # light-blue
+    text = re.sub(rf"(?<={letter}{{2}})(?:\. ?(?!\d)|!$)", " ", text)  # Dr. Smith, Stop!
+    text = re.sub(r" ?([^\w ]) ?|(?<=\d) (?=[ap]\.?m$)", r"\1", text)  # spaces round punctuation, 5 pm
+    return re.sub(rf"(?<={letter})(?:\.(?!\d)|_(?=\d))", "", text).strip()  # U.S., H_2O

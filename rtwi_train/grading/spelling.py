@@ -57,7 +57,9 @@ def choice(answer: str, options: tuple[str, ...] = ()) -> str | None:
     letter, rest = (both[1] or both[2]).upper(), clean(re.sub(r"^\(([^(),]*)\)$", r"\1", both[3]))
     if offered:
         return letter if letter in offered and _describes(rest, offered.pop(letter), list(offered.values())) else None
-    return None if _DOUBT.search(rest.removeprefix(letter)) or (both[2] and rest == both[3]) else letter  # "A dog"
+    is_phrase = both[2] and rest == both[3]  # "A dog"
+    is_algebra = re.match(r"\(?\w\)?(?: - \d|[*/+^]|\(\w\)$)", text)  # e - 1, F(x)
+    return None if is_phrase or is_algebra or _DOUBT.search(rest.removeprefix(letter)) else letter
 
 
 def _option_with_value(text: str, offered: dict[str, str]) -> str | None:

@@ -97,10 +97,9 @@ def _quantity(text: str) -> Quantity | None:
         amount, rest = text[: gap.start()], text[gap.end() :]
         number = _number(amount)
         # After a formula a letter is more likely a variable, as the h of 2 \pi r h is.
-        has_variables = re.search("[a-zA-Z]", re.sub(r"\\(?:frac|sqrt|pi)", "", amount)) or re.fullmatch(
-            "[a-ln-zA-Z]", rest
-        )
-        if number is None and (not is_formula(amount) or "=" in amount or (rest and has_variables)):
+        variables = re.search("[a-zA-Z]", re.sub(r"\\(?:frac|sqrt|pi)", "", amount))
+        is_product = rest and (variables or re.fullmatch("(?!m)[a-zA-Z]", rest))
+        if number is None and (not is_formula(amount) or "=" in amount or is_product):
             continue
         if (unit := read_unit(rest) if rest else currency) is not None and currency in ("", unit):
             return Quantity(amount if number is None else number, unit)
@@ -166,9 +165,7 @@ def _same_items(one: Items, other: Items) -> bool:
 
 def _holds(statement: str, sides: tuple[str, ...]) -> bool:
     """Whether each side equals the next, or after `≈` rounds to it."""
-    return all(
-        same(left, right) or (f"≈{right}" in statement and _rounds_to(left, right)) for left, right in pairwise(sides)
-    )
+    return all(same(a, b) or (f"≈{b}" in statement and _rounds_to(a, b)) for a, b in pairwise(sides))
 
 
 def _rounds_to(exact: str, rounded: str) -> bool:
