@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.attention.bias
 from torch.utils._device import _device_constructors
+from torch.utils._pytree import tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from pretend_gpu.tensors import CudaMode, fused
+from pretend_gpu.tensors import CudaMode, CudaTensor, fused
 
 
 def install():
@@ -64,8 +65,11 @@ def _replace_constructors():
 
     def via_cpu(construct):
         def constructor(data, *args, device=None, **kwargs):
-            tensor = construct(data, *args, **kwargs)
-            return tensor if device is None else tensor.to(device)
+            if isinstance(data, torch.Tensor):
+                return construct(data, *args, device=device, **kwargs)
+            data = tree_map_only(CudaTensor, CudaTensor.cpu, data)  # a list may hold scalar tensors
+            tensor = construct(data, *args, device="cpu", **kwargs)
+            return tensor.to(torch.empty(0).device if device is None else device)  # `with torch.device(...)` counts
 
         return constructor
 
