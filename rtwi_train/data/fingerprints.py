@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
@@ -41,6 +42,19 @@ def model_identity(name: str) -> dict[str, object]:
     paths = sorted(path for pattern in MODEL_FILES for path in Path(name).glob(pattern) if path.is_file())
     parts = [json.dumps(adapter, sort_keys=True).encode(), *(part for path in paths for part in _samples(path))]
     return {**adapter, "configuration": _digest(parts)}
+
+
+def model_digest(name: str) -> str | None:
+    """Of a model or adapter whose config is loaded, whatever its path. One from the Hub goes by its commit."""
+    from huggingface_hub import errors, resolve_revision
+
+    if not (folder := Path(name)).is_dir():
+        with suppress(errors.RevisionResolutionError, errors.HFValidationError):
+            return resolve_revision(name, local_files_only=True).resolved
+        return None  # a model that was built in memory
+    if folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name):  # in the Hub's cache
+        return folder.name
+    return _digest([repr([weights_digest(name), model_identity(name)["configuration"]]).encode()])
 
 
 def questions_digest(questions: Sequence[Question]) -> str:

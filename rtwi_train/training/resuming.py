@@ -10,7 +10,7 @@ from typing import Any
 from rtwi_train.core.errors import InputError, refuse_changes
 from rtwi_train.core.files import absolute, read_json
 from rtwi_train.core.settings import FILE_NAME as SETTINGS
-from rtwi_train.data.fingerprints import image_samples, rows_digest, weights_digest
+from rtwi_train.data.fingerprints import image_samples, model_digest, rows_digest
 from rtwi_train.rollout.episode import Environment
 from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS
 from rtwi_train.training.config import RunOptions
@@ -57,8 +57,8 @@ def record_of(args: RunOptions, environment: Environment, data: Task | Sequence[
         "method": "GRPO" if is_grpo else "cold start",
         "model_name_or_path": model and absolute(model),
         "adapter": args.adapter and absolute(args.adapter),
-        "the digest of model_name_or_path": weights_digest(model) if model else None,
-        "the digest of adapter": weights_digest(args.adapter) if args.adapter else None,
+        "the digest of model_name_or_path": model_digest(model) if model else None,
+        "the digest of adapter": model_digest(args.adapter) if args.adapter else None,
         "data": f"{len(questions):,} rows with the digest {rows_digest(questions, turns)}",
         "the list of tools": environment.toolbox.names,
         "the list of rewards": sorted(data.reward.weights.keys() - DEFAULT_WEIGHTS) if isinstance(data, Task) else [],

@@ -15,6 +15,7 @@ import tiny
 from rtwi_train import ColdStartConfig, ColdStartTrainer, InputError, RTWIConfig, RTWITrainer
 from rtwi_train.cli import main
 from rtwi_train.core.trace import write_traces
+from rtwi_train.data.fingerprints import model_digest
 from rtwi_train.training.dry_run import describe_run
 from rtwi_train.training.ownership import MANIFEST
 from rtwi_train.training.resuming import RECORD, record_of
@@ -135,6 +136,20 @@ def test_the_model_may_move_but_not_change(run, finished, tmp_path):
     weights = {name: value + 1 for name, value in load_file(model / "model.safetensors").items()}
     save_file(weights, model / "model.safetensors")
     assert_refused(run(model_name_or_path=str(model)), "model_name_or_path was '.*qwen' and is now '.*model'")
+
+
+def test_a_hub_model_goes_by_the_commit_in_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    (snapshot := tmp_path / "models--org--name/snapshots" / ("a" * 40)).mkdir(parents=True)
+    (reference := tmp_path / "models--org--name/refs/main").parent.mkdir()
+    reference.write_text("a" * 40)
+    assert model_digest("org/name") == model_digest(str(snapshot)) == "a" * 40
+    reference.write_text("b" * 40)
+    assert (model_digest("org/name"), model_digest("org/unknown"), model_digest("/gone/model")) == (
+        "b" * 40,
+        None,
+        None,
+    )
 
 
 def test_the_data_may_move_but_not_change(run, tmp_path):
