@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
+from transformers.optimization import GreedyLR
 from transformers.trainer_utils import TrainOutput
 
 from rtwi_train.backends import ranks
@@ -24,7 +26,7 @@ from rtwi_train.rollout.episode import Environment
 from rtwi_train.training.checkpoints import DRAFTS, checkpoint_to_resume, keep_latest, saving
 from rtwi_train.training.config import RTWIConfig, RunOptions
 from rtwi_train.training.ownership import STATE, publish_save, refuse_users_files
-from rtwi_train.training.resuming import METRIC_DRIVEN, RECORD, Record, record_of, refuse_changed_run
+from rtwi_train.training.resuming import RECORD, Record, record_of, refuse_changed_run
 from rtwi_train.training.termination import Termination
 
 HYPERPARAMETERS = ("lr", "initial_lr", "weight_decay", "betas", "eps", "momentum")  # of a parameter group
@@ -65,7 +67,7 @@ class Run(Trainer):
                     self.state.save_to_json(str(drafts / STATE))
         return output
 
-    def create_scheduler(self, *args: Any, **kwargs: Any) -> torch.optim.lr_scheduler.LRScheduler:
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> LRScheduler:
         """transformers calls this just before it loads a checkpoint's optimizer and scheduler."""
         scheduler = super().create_scheduler(*args, **kwargs)
         self._current_options.remember(scheduler)
@@ -193,18 +195,21 @@ class _CurrentOptions(TrainerCallback):
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._scheduler: Any = None  # torch's or DeepSpeed's
 
-    def remember(self, scheduler: Any) -> None:
-        self._scheduler = getattr(scheduler, "scheduler", scheduler)  # inside accelerate's wrapper, if any
-        self._start = deepcopy(self._scheduler.state_dict())
-        groups = self._scheduler.optimizer.param_groups
-        self._groups = [{name: group[name] for name in HYPERPARAMETERS if name in group} for group in groups]
+    def remember(self, scheduler: LRScheduler) -> None:
+        """Notes a new scheduler and its optimizer's hyperparameters, as they are before the first step."""
+        scheduler = getattr(scheduler, "scheduler", scheduler)  # inside accelerate's wrapper, if any
+        if scheduler is not self._scheduler:
+            self._scheduler, self._start = scheduler, deepcopy(scheduler.state_dict())
+            groups = scheduler.optimizer.param_groups
+            self._groups = [{name: group[name] for name in HYPERPARAMETERS if name in group} for group in groups]
 
     def on_train_begin(self, args: RunOptions, state: TrainerState, control: TrainerControl, **_: object) -> None:
         state.compute_steps(args, state.max_steps)
-        if not state.global_step or args.lr_scheduler_type in METRIC_DRIVEN:
+        if not state.global_step or isinstance(self._scheduler, ReduceLROnPlateau | GreedyLR):
             return
-        if args.zero_stage:
+        if args.zero_stage:  # ZeRO's checkpoint holds the clipping norm too
             self._run.deepspeed.optimizer.clip_grad = self._run.deepspeed.gradient_clipping()
         for group, values in zip(self._scheduler.optimizer.param_groups, self._groups, strict=True):
             group.update(values)

@@ -99,10 +99,11 @@ def test_sigterm_on_one_rank_saves_and_the_resumed_run_ends_as_an_unbroken_one(r
     tiny.assert_close(weights(out / "terminated"), weights(out / "unbroken"), 0)
 
 
-def test_a_new_learning_rate_scales_the_next_update(run):
+def test_a_new_learning_rate_scales_the_next_update_and_a_new_clipping_norm_changes_it(run):
     start, same, slower = (weights(run[0] / name) for name in ("terminated/checkpoint-1", "unbroken", "slower"))
     expected = {key: (same[key] - start[key]) / 4 for key in start}
     tiny.assert_close({key: slower[key] - start[key] for key in start}, expected, 1e-3)
+    assert not any(value.equal(same[key]) for key, value in weights(run[0] / "clipped").items())
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,7 @@ def main(mode, root, out, server):
     finish(sampling("terminated", **options), "latest")
     checkpoint = str(out / "terminated/checkpoint-1")
     finish(sampling("slower", learning_rate=2.5e-4, **options), checkpoint)
+    finish(sampling("clipped", max_grad_norm=1e-6, **options), checkpoint)
     results["changed"] = failure(sampling("changed", beta=0.1, resume_from_checkpoint=checkpoint, **options))
     with mock.patch("transformers.training_args.is_torch_bf16_gpu_available"):
         trainer = finish(sampling("bf16", bf16=True, max_steps=1))
