@@ -13,6 +13,7 @@ from PIL import Image
 from rtwi_train import InputError, grade
 from rtwi_train.data import load_questions
 from rtwi_train.data.images import question_image
+from rtwi_train.grading import needs_judge
 
 
 def jpeg(width=40):
@@ -153,7 +154,7 @@ def test_visual_probe(load):
         files[f"VisualProbe_{part}/val.json"] = [{**row, "images": [f"VisualProbe_{part}/data/1.jpg"]}]
         files[f"VisualProbe_{part}/data/1.jpg"] = jpeg()
     questions = load("visualprobe", files)
-    assert [(each.category, each.text, each.needs_judge) for each in questions] == [
+    assert [(each.category, each.text, needs_judge(each)) for each in questions] == [
         (part, "What?", True) for part in ("easy", "medium", "hard")
     ]
 
@@ -172,7 +173,7 @@ def test_deep_eyes(load):
     first, second = load(
         "deepeyes-47k", {"data_v0.8_visual_toolbox_v2.parquet": [row], "data_thinklite.parquet": [row]}
     )
-    assert (first.text, first.needs_judge, question_image(first).width) == ("Most?\nA. x\nB. y", True, 8)
+    assert (first.text, needs_judge(first), question_image(first).width) == ("Most?\nA. x\nB. y", True, 8)
     assert first.id != second.id
 
 
