@@ -1,5 +1,6 @@
 """Teach vision-language models to think with images."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,11 @@ __all__ = [
     "Trace",
     "grade",
 ]
+
+# By default torch's idle threads spin for milliseconds. When other work shares their cores, they then keep the thread
+# that they wait for from running, and a step takes tens of times as long. This must be set before torch is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 # These load torch, so they are imported on first use.
 _LAZY = {

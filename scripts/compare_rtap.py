@@ -13,6 +13,7 @@ from typing import Any
 from transformers.utils import logging
 
 from rtwi_train import RTAPConfig, RTAPTrainer, RTWIConfig, RTWITrainer
+from rtwi_train.core.sampling import SamplerOptions
 from rtwi_train.data import load_questions
 from rtwi_train.demo.progress import train_and_save
 from rtwi_train.demo.toy import Toy
@@ -20,10 +21,8 @@ from rtwi_train.evaluation.folder import TRACES
 from rtwi_train.evaluation.run import Candidate, evaluate
 from rtwi_train.metrics.table import accuracy, align
 from rtwi_train.metrics.tally import Tally, model_groups
-from rtwi_train.rollout.cycles import AGAIN, FOLLOW_UP
-from rtwi_train.rollout.sampler import SamplerOptions
+from rtwi_train.rollout.dialogue import AGAIN, FOLLOW_UP, OOPS
 from rtwi_train.rtwi.voting import VoteOptions
-from rtwi_train.training.demonstrations import OOPS
 
 TASK = Toy("signs", cold_start_steps=500, grpo_steps=120)
 SETTINGS = {"max_cycles": 4, "max_turns": 8, "max_completion_length": 200}
@@ -49,7 +48,9 @@ def compare(folder: Path, seed: int) -> Iterator[dict[str, Any]]:
 
     def sample(name: str, chosen: list[Candidate], traces: int, **overrides: int) -> dict[str, Any]:
         options = SamplerOptions(batch_size=256, dtype="float32", overrides=overrides)
-        return evaluate(str(model), chosen, questions, folder / name, VoteOptions(budget=traces), options, seed)
+        return evaluate(
+            str(model), chosen, questions, folder / name, VoteOptions(budget=traces), options, seed, report=False
+        )
 
     free, refined = (
         sample("free", candidates, TRACES_EACH),

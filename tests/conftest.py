@@ -34,6 +34,13 @@ def any_folder(request, folders):
     return folders[request.param]
 
 
+@pytest.fixture(params=["cpu", "gpu"])
+def branches(request, monkeypatch):
+    """Also the branches that a GPU takes, here in float32, where a test can be tight."""
+    if request.param == "gpu":
+        monkeypatch.setattr("rtwi_train.backends.shared_prefix.cpu.is_tuned", lambda device: False)
+
+
 @pytest.fixture
 def judge_server(monkeypatch):
     from judge_server import JudgeServer

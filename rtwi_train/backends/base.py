@@ -1,25 +1,132 @@
-"""What the turn loop needs from whatever samples the tokens."""
+"""The seam between the algorithm and whatever runs the model."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
-from rtwi_train.backends.sampling import Sample, Watch
-from rtwi_train.rollout.episode import Episode
+import torch
+from torch import Tensor, nn
+
+from rtwi_train.backends.sampling import Sample
+from rtwi_train.core.sampling import Sampling
+from rtwi_train.core.trace import Trace
+from rtwi_train.models.device import use_local_kernels
+from rtwi_train.models.families.base import Family
+from rtwi_train.models.parts import Model, without_peft
+from rtwi_train.models.segment import Segment
+
+Watch = Callable[[Sequence[float]], int | None]  # given a turn's next entropies, a true result aborts it
+
+
+@dataclass(eq=False)
+class Continuation:
+    """A prompt and what follows it. Those of one group hold the very same prompt."""
+
+    prompt: Segment
+    suffix: Segment
+
+    @property
+    def whole(self) -> Segment:
+        return Segment.join([self.prompt, self.suffix])
+
+
+@dataclass(eq=False)
+class Transcript(Continuation):
+    """The exact tokens of a trace. The suffix holds its turns and the observations between them."""
+
+    trace: Trace
+    sampled: list[int] = field(default_factory=list)  # where in the suffix each of `trace.token_ids` was drawn
+
+
+@dataclass(eq=False)
+class Request:
+    """Asks an engine for a transcript's next turn, which it writes into `sample`."""
+
+    transcript: Transcript
+    max_tokens: int
+    stop_ids: Container[int]
+    watch: Watch | None = None
+    script: Sequence[int] = ()  # tokens that replace a local engine's draws, so that tests and benchmarks can steer it
+    sample: Sample = field(default_factory=Sample)
+
+    def add(self, token: int, measures: list[float], tempered: float) -> None:
+        self.sample.ids.append(token)
+        self.sample.measures.append(measures)
+        self.sample.tempered.append(tempered)
+        self.sample.aborted = bool(self.watch and self.watch(measures[:1]))
+
+    @property
+    def is_over(self) -> bool:
+        ids = self.sample.ids
+        return bool(ids) and (self.sample.aborted or ids[-1] in self.stop_ids or len(ids) >= self.max_tokens)
 
 
 class Engine(Protocol):
-    """A turn ends with a stop token, at its episode's limit, or when its watch says so."""
-
-    batch_size: int
+    """Prefills and decodes many turns at a time."""
 
     @property
     def room(self) -> int:
         """How many more traces can start now."""
 
-    def submit(self, episode: Episode, watch: Watch | None) -> None:
-        """Start the episode's next turn. An episode that is not submitted again before the next `collect` is over."""
+    def submit(self, request: Request) -> None:
+        """Start a turn. A transcript that is not submitted again before the next `collect` is over."""
 
-    def collect(self) -> list[tuple[Episode, Sample]]:
+    def collect(self) -> list[Request]:
         """Wait until a turn ends, and return all that have."""
 
     def close(self) -> None:
         """Abandon whatever is still running."""
+
+
+class TokenScores(NamedTuple):
+    """Of the sampled tokens, transcript after transcript. Each has shape [tokens]."""
+
+    logps: Tensor
+    entropies: Tensor | None  # if trl's fused head was told to compute them
+
+
+AnyContinuation = TypeVar("AnyContinuation", bound=Continuation)
+
+
+class Backend(ABC):
+    """Runs a model in this process: its engine prefills and decodes, and `score` serves the update."""
+
+    name: ClassVar[str]
+
+    def __init__(self, model: Model, family: Family) -> None:
+        self.model, self.family, self.bare = model, family, without_peft(model)
+        self.autocast: Callable[[], AbstractContextManager[object]] = nullcontext  # a trainer sets its accelerator's
+        self.prepare(model)
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def prepare(self, model: Model) -> None:
+        """Make a model ready for `score`. The KL term's reference needs this too."""
+        use_local_kernels(model)
+
+    @abstractmethod
+    def engine(self, sampling: Sampling, batch_size: int) -> Engine:
+        """An engine for the weights as they are now."""
+
+    @abstractmethod
+    def split(self, rows: Sequence[AnyContinuation], max_tokens: int) -> list[list[AnyContinuation]]:
+        """Consecutive parts that take at most `max_tokens` in one forward pass. A row that takes more goes alone."""
+
+    @abstractmethod
+    def score(self, transcripts: Sequence[Transcript], model: nn.Module) -> TokenScores:
+        """One forward pass through `model`, which is ours, a distributed wrapper of it, or the reference.
+
+        The model needs trl's fused head, which never holds the logits of all tokens at once.
+        """
+
+    @abstractmethod
+    def last_hidden_states(self, rows: Sequence[Continuation]) -> Tensor:
+        """The backbone's output at each row's last token: [rows, hidden size]."""
+
+    def scoring(self, model: nn.Module) -> AbstractContextManager[object]:
+        """The context for `score` and its backward pass."""
+        return nullcontext()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -45,10 +45,6 @@ def gather(value: Value) -> list[Value]:
     return values
 
 
-def most(number: int) -> int:
-    return max(gather(number))
-
-
 @contextmanager
 def together(wait_after_failure: timedelta = PATIENCE) -> Iterator[None]:
     """If the block fails on any rank, it fails on all. It is also a barrier.
@@ -74,23 +70,23 @@ def together(wait_after_failure: timedelta = PATIENCE) -> Iterator[None]:
 
 def _exchange(message: str, wait: timedelta) -> list[str]:
     padded = message.encode(errors="replace")[:MESSAGE_BYTES].ljust(MESSAGE_BYTES)
-    own = torch.frombuffer(bytearray(padded), dtype=torch.uint8)
-    every = [torch.empty_like(own) for _ in range(count())]
-    work = dist.all_gather(every, own, group=_group(), async_op=True)
+    sent = torch.frombuffer(bytearray(padded), dtype=torch.uint8)
+    every = [torch.empty_like(sent) for _ in range(count())]
+    work = dist.all_gather(every, sent, group=_group(), async_op=True)
     try:
         work.wait(wait)
     finally:
         if not work.is_completed():
             atexit.unregister(_leave)  # it would wait for the other ranks
-    return [each.numpy().tobytes().decode(errors="replace").strip() for each in every]
+    return [text.numpy().tobytes().decode(errors="replace").strip() for text in every]
 
 
 @cache
-def _group() -> Any:
+def _group() -> dist.ProcessGroup:
     """On the CPU, so that waiting neither occupies a GPU nor runs into NCCL's time limit."""
     group = dist.new_group(backend="gloo", timeout=PATIENCE)
     atexit.register(_leave)
-    return group
+    return cast(dist.ProcessGroup, group)
 
 
 def _leave() -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -15,8 +15,6 @@ MEASURES = ("entropy", "logprob", "top20_logprob", "vocab_logprob")  # per-token
 TOP_TOKENS = 20
 DECIMALS = 7  # float32 holds no more, and trace files are half the size
 
-Watch = Callable[[Sequence[float]], int | None]  # given a turn's next entropies, a true result aborts it
-
 
 @dataclass
 class Sample:
@@ -27,22 +25,14 @@ class Sample:
     aborted: bool = False
     tempered: list[float] = field(default_factory=list)  # log-probabilities at the sampling temperature
 
-    def add(self, token: int, measures: list[float], tempered: float, watch: Watch | None) -> None:
-        self.ids.append(token)
-        self.measures.append(measures)
-        self.tempered.append(tempered)
-        self.aborted = bool(watch and watch(measures[:1]))
-
-    def is_over(self, stop_ids: Container[int], max_tokens: int) -> bool:
-        return self.aborted or self.ids[-1] in stop_ids or len(self.ids) >= max_tokens
-
 
 def derived_seed(*parts: object) -> int:
+    """A seed that depends on these values alone."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4])
 
 
 def draw(logits: Tensor, sampling: Sampling, banned: Tensor) -> Tensor:
-    """A token for each row of logits."""
+    """A token for each row of `logits`, [rows, vocabulary], other than the `banned` ids."""
     scores = (logits.float() / sampling.temperature).index_fill_(-1, banned, -torch.inf)
     if not sampling.top_k and sampling.top_p == 1:
         return _pick(scores.softmax(-1))[:, 0]
@@ -53,26 +43,28 @@ def draw(logits: Tensor, sampling: Sampling, banned: Tensor) -> Tensor:
 
 
 def measure(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-    """For each row, its `MEASURES`, which precede the ban, temperature and truncation; then the tempered logprob."""
+    """[rows, 5]: the `MEASURES`, which precede the ban, temperature and truncation; then the tempered logprob."""
     logprobs = logits.float().log_softmax(-1)
     tempered = logprobs if temperature == 1 else (logprobs / temperature).log_softmax(-1)
-    raw_own, tempered_own = (each.gather(-1, tokens[:, None])[:, 0] for each in (logprobs, tempered))
+    drawn, drawn_tempered = (values.gather(-1, tokens[:, None])[:, 0] for values in (logprobs, tempered))
     top = logprobs.topk(TOP_TOKENS).values
     entropy = torch.special.entr(top[:, :ENTROPY_TOKENS].softmax(-1)).sum(-1)
-    return torch.stack([entropy, raw_own, top.mean(-1), logprobs.mean(-1), tempered_own], dim=-1)
+    return torch.stack([entropy, drawn, top.mean(-1), logprobs.mean(-1), drawn_tempered], dim=-1)
 
 
 def measure_top(logprob: float, candidates: Iterable[float]) -> list[float]:
     """One token's first three `MEASURES`, from the log-probabilities of the likeliest tokens."""
     top = sorted(candidates, reverse=True)[:TOP_TOKENS]
-    gaps = [each - top[0] for each in top[:ENTROPY_TOKENS]]
+    gaps = [value - top[0] for value in top[:ENTROPY_TOKENS]]
     total = sum(map(math.exp, gaps))
     entropy = math.log(total) - sum(gap * math.exp(gap) for gap in gaps) / total
     return [round(value, DECIMALS) for value in (entropy, logprob, sum(top) / len(top))]
 
 
 def _pick(weights: Tensor) -> Tensor:
-    """One random number a row, where `multinomial` draws one a token. In float64, so that zero weights stay out."""
-    bounds = weights.cumsum(-1, dtype=torch.float64)
+    """An index for each row: [rows, 1]. It takes one random number a row, where `multinomial` takes one a token."""
+    bounds = weights.cumsum(-1, dtype=torch.float32 if weights.is_mps else torch.float64)  # MPS has no float64
     point = torch.rand_like(bounds[:, -1:]) * bounds[:, -1:]
-    return torch.searchsorted(bounds, point, right=True).clamp_(max=weights.size(-1) - 1)
+    picked = torch.searchsorted(bounds, point, right=True).clamp_(max=weights.size(-1) - 1)
+    # Rounding in the sums must never let a banned token through.
+    return picked.where(weights.gather(-1, picked) > 0, weights.argmax(-1, keepdim=True))

@@ -3,9 +3,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rtwi_train.cli.options import MODEL_SECTIONS, PAPER_BUDGET, ModelOptions, parse, vote_options
+from rtwi_train.cli.options import MODEL_SECTIONS, ModelOptions, parse, vote_options
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.options import REQUIRED, option
+from rtwi_train.core.sampling import PAPER_BUDGET
 from rtwi_train.metrics.table import printable
 from rtwi_train.rtwi.voting import VoteOptions
 
@@ -50,7 +51,7 @@ def run(argv: list[str]) -> None:
         "none: no trace gave one" if result.answer is None else ". ".join(filter(None, [result.answer, result.option]))
     )
     print(f"Answer:    {printable(answer)}")
-    print(f"Vote:      {result.share:.0%} of the weight, after {len(result.traces)} traces")
+    print(f"Vote:      {result.share:.0%} of the traces agree, after {len(result.traces)} traces")
     print(f"Evidence:  {', '.join(map(str, result.boxes)) or 'no crops'}" + f", saved in {folder}" * bool(paths))
     print(
         f"Tokens:    {result.tokens:,} used, about {result.tokens_saved:,} saved, {result.tokens_discarded:,} discarded"

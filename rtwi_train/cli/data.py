@@ -9,7 +9,7 @@ from rtwi_train.core.options import REQUIRED, option
 from rtwi_train.core.question import Question
 from rtwi_train.data import is_published_flaw, read_source
 from rtwi_train.data.images import image_size
-from rtwi_train.grading import normalise
+from rtwi_train.grading import needs_judge, normalise
 from rtwi_train.metrics.table import align
 
 ROWS_SHOWN = 10
@@ -48,7 +48,7 @@ def _print_overview(questions: list[Question]) -> None:
     counts = {
         "with options": sum(bool(item.options) for item in questions),
         "with boxes": sum(bool(item.boxes) for item in questions),
-        "need a judge": sum(item.needs_judge for item in questions),
+        "need a judge": sum(map(needs_judge, questions)),
     }
     print(f"{len(questions):,} questions:", ", ".join(f"{count:,} {name}" for name, count in counts.items()))
     if letters := Counter(normalise(item.answer, item.options) for item in questions if item.options):

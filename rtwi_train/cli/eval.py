@@ -7,7 +7,6 @@ from pydantic import PositiveInt
 from rtwi_train.cli.options import (
     DATA_HELP,
     MODEL_SECTIONS,
-    PAPER_BUDGET,
     ColumnOptions,
     ModelOptions,
     parse,
@@ -16,11 +15,11 @@ from rtwi_train.cli.options import (
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import checkpoints_with
 from rtwi_train.core.options import REQUIRED, option, refuse_unused
-from rtwi_train.core.sampling import SamplerOptions
+from rtwi_train.core.sampling import PAPER_BUDGET, SamplerOptions
 from rtwi_train.core.settings import CONTROLS, overridden
 from rtwi_train.data import Origin, load_questions
 from rtwi_train.evaluation.export import check_export, export_mixed
-from rtwi_train.evaluation.folder import REPORT, TRACES
+from rtwi_train.evaluation.folder import REPORT, TRACES, check_folder
 from rtwi_train.grading.judge import NO_JUDGE, judge_for
 from rtwi_train.metrics import table
 from rtwi_train.rtwi.voting import VoteOptions
@@ -57,6 +56,8 @@ def run(argv: list[str]) -> None:
         refuse_unused(options, ["wave"], "mode online")
     adapters = dict.fromkeys([*args.adapter, *(path for run in args.checkpoints for path in _checkpoints(run))])
     folders = _folders(args)
+    for out in folders.values():
+        check_folder(out)
     sets = {data: load_questions(data, args.columns, args.skip_bad_rows)[: args.limit] for data in folders}
     judges = {data: judge_for(sets[data], args.judge_url, args.judge_model, "--judge-") for data in folders}
     # torch loads once the input is known to be good.

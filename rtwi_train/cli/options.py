@@ -13,7 +13,6 @@ from rtwi_train.core.settings import Settings
 from rtwi_train.rtwi.voting import VoteOptions
 
 DATA_HELP = "a question file, a benchmark as NAME or NAME:FOLDER, hub:ID, or signs or pairs with :name=value,..."
-PAPER_BUDGET = 32
 MODEL_SECTIONS: Sections = {
     "running the model": [item for item in options_of(SamplerOptions).values() if item.name != "overrides"],
     "sampling (default: the RTWI paper's, for the model's type)": overrides_of(Sampling),

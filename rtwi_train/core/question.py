@@ -29,12 +29,6 @@ class Question:
     cluster: str | None = None  # shared by rows that are one question, such as its option orders
 
     @property
-    def needs_judge(self) -> bool:
-        if self.free_text is not None:
-            return self.free_text
-        return not self.options and sum(len(word) > 1 and word.isalpha() for word in self.answer.split()) > 3
-
-    @property
     def text(self) -> str:
         """What the model reads: the question, then one lettered line for each option."""
         lines = (f"{letter}. {option}" for letter, option in lettered(self.options).items())

@@ -10,6 +10,8 @@ from rtwi_train.core.options import check, option, refuse_unused
 from rtwi_train.core.plugins import Function
 from rtwi_train.core.settings import DTYPES
 
+PAPER_BUDGET = 32  # traces a question
+
 BackendName = Literal["auto", "shared_prefix", "plain"]
 BACKEND_HELP = "How the model is run. auto takes the fastest that fits the model."
 

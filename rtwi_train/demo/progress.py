@@ -1,11 +1,9 @@
 """Training with little on the screen, for commands that train several times."""
 
-from typing import Any
-
-from transformers import ProgressCallback
+from transformers import ProgressCallback, Trainer
 
 
-def train_and_save(trainer: Any) -> None:
+def train_and_save(trainer: Trainer) -> None:
     trainer.remove_callback(ProgressCallback)
     trainer.add_callback(_BriefProgress())
     trainer.train()
@@ -15,7 +13,7 @@ def train_and_save(trainer: Any) -> None:
 class _BriefProgress(ProgressCallback):
     """A few figures beside the bar, in place of a line of all of them."""
 
-    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
+    def on_log(self, *args: object, logs: dict[str, float], **kwargs: object) -> None:
         shown = {"right": "rewards/correctness/mean", "zoomed": "tools/rate"} if "reward" in logs else {"loss": "loss"}
         if self.training_bar and (figures := {label: f"{logs[n]:.2f}" for label, n in shown.items() if n in logs}):
             self.training_bar.set_postfix(figures)

@@ -5,14 +5,13 @@ from pathlib import Path
 from transformers.utils import logging
 
 from rtwi_train.core.errors import InputError
+from rtwi_train.core.sampling import SamplerOptions
 from rtwi_train.core.settings import CROP_WITHHELD
 from rtwi_train.data import Origin, load_questions
 from rtwi_train.demo.progress import train_and_save
 from rtwi_train.demo.toy import Toy
-from rtwi_train.evaluation.report import write_report
 from rtwi_train.evaluation.run import Candidate, evaluate
 from rtwi_train.metrics.tally import Summary
-from rtwi_train.rollout.sampler import SamplerOptions
 from rtwi_train.rtwi.voting import VoteOptions
 from rtwi_train.training.config import RTWIConfig
 from rtwi_train.training.grpo import RTWITrainer
@@ -34,6 +33,4 @@ def run_demo(out: Path, seed: int) -> dict[str, Summary]:
     candidates = [Candidate("before"), Candidate("after", adapter), Candidate("crops withheld", adapter, CROP_WITHHELD)]
     data, vote = TOY.test_data(TEST_QUESTIONS, seed), VoteOptions(budget=TEST_BUDGET)
     options = SamplerOptions(batch_size=256, dtype="float32")
-    summaries = evaluate(None, candidates, load_questions(data), out, vote, options, seed, origin=Origin.of(data))
-    write_report(out, vote)
-    return summaries
+    return evaluate(None, candidates, load_questions(data), out, vote, options, seed, origin=Origin.of(data))

@@ -1,7 +1,6 @@
 """A real Qwen3-VL that is small enough to train from nothing on two CPU cores."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import nn
@@ -15,7 +14,7 @@ from transformers import (
 )
 from trl.chat_template_utils import qwen3_vl_chat_template
 
-from rtwi_train.models.families.qwen3_vl import Qwen3VL
+from rtwi_train.models.families.qwen import Qwen3VL
 
 
 def train_bpe(texts: Iterable[str], special_tokens: list[str], size: int = 512) -> Tokenizer:
@@ -31,11 +30,13 @@ def train_bpe(texts: Iterable[str], special_tokens: list[str], size: int = 512) 
     return tokenizer
 
 
-def tiny_qwen3_vl(texts: Iterable[str], width: int = 64, layers: int = 2, vision_width: int = 32) -> tuple[Any, Any]:
+def tiny_qwen3_vl(
+    texts: Iterable[str], width: int = 64, layers: int = 2, vision_width: int = 32
+) -> tuple[Qwen3VLForConditionalGeneration, Qwen3VLProcessor]:
     """A randomly initialised model and its processor, with a tokenizer trained on `texts`."""
-    bpe = train_bpe(texts, ["<|endoftext|>", "<|im_start|>", Qwen3VL.end_of_turn, *Qwen3VL.placeholders])
+    bpe = train_bpe(texts, ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *Qwen3VL.placeholders])
     bpe.add_tokens([*Qwen3VL.markup, "<tool_response>", "</tool_response>"])
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=Qwen3VL.end_of_turn, pad_token="<|endoftext|>")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|im_end|>", pad_token="<|endoftext|>")
     images = Qwen2VLImageProcessor(patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     processor = Qwen3VLProcessor(images, tokenizer, Qwen3VLVideoProcessor(), qwen3_vl_chat_template)
     sections = {"mrope_section": [6, 5, 5], "mrope_interleaved": True}  # transformers assumes the last; vLLM reads it

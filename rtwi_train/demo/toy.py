@@ -12,7 +12,7 @@ from transformers import set_seed
 from rtwi_train.data import load_questions
 from rtwi_train.demo.progress import train_and_save
 from rtwi_train.demo.tiny import tiny_qwen3_vl
-from rtwi_train.models.families.qwen3_vl import Qwen3VL
+from rtwi_train.models.families.qwen import Qwen3VL
 from rtwi_train.rollout.zoom import box_for_call
 from rtwi_train.training.config import ColdStartConfig
 from rtwi_train.training.sft import ColdStartTrainer

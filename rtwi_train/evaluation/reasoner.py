@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from string import ascii_uppercase
-from typing import Any
 
 from PIL.Image import Image
 
-from rtwi_train.backends.sampling import Sampling
 from rtwi_train.core.errors import InputError
+from rtwi_train.core.options import refuse_unused
 from rtwi_train.core.question import ImageSource, Question, lettered
+from rtwi_train.core.sampling import PAPER_BUDGET, SamplerOptions, Sampling
 from rtwi_train.core.settings import Settings, overridden
 from rtwi_train.core.trace import Trace
 from rtwi_train.data.images import question_image
+from rtwi_train.evaluation.model import EvaluatedModel
+from rtwi_train.grading import same_candidate
 from rtwi_train.metrics.measures import Group
-from rtwi_train.rollout.sampler import PAPER_BUDGET, Sampler, SamplerOptions
 from rtwi_train.rtwi.voting import VoteOptions, vote
 
 
@@ -23,7 +24,7 @@ from rtwi_train.rtwi.voting import VoteOptions, vote
 class Answer:
     answer: str | None  # an option's letter, or the model's text; None if no trace answered
     option: str | None  # the text of that option
-    share: float  # of the vote's weight
+    share: float  # of the traces that ran to their end, those that gave this answer
     boxes: list[list[int]]  # where the traces that voted for it looked, most visited first
     crops: list[Image]  # those boxes, at full resolution
     tokens: int
@@ -35,30 +36,35 @@ class Answer:
 class Reasoner:
     """Keywords are the options of `rtwi ask`: `budget`, `mode`, `max_pixels`, `temperature`, `tools` and so on."""
 
-    def __init__(self, model: str | Path | None = None, adapter: str | Path | None = None, **options: Any) -> None:
+    def __init__(self, model: str | Path | None = None, adapter: str | Path | None = None, **options: object) -> None:
         known = {item.name for kind in (VoteOptions, SamplerOptions, Settings, Sampling) for item in fields(kind)}
+        known -= {"overrides", "cisc_temperature", "deepconf_keep", "deepconf_window"}
         if unknown := sorted(options.keys() - known):
-            raise InputError(f"unknown option {unknown[0]}; the options are {', '.join(sorted(known - {'overrides'}))}")
+            raise InputError(f"unknown option {unknown[0]}; the options are {', '.join(sorted(known))}")
         self._vote = overridden(VoteOptions("online", PAPER_BUDGET), options)
         self._adapter = str(adapter) if adapter else None
         sampler_options = overridden(SamplerOptions(overrides=options), options)
-        self._sampler = Sampler(str(model) if model else None, [str(adapter)] if adapter else [], sampler_options)
-        self._settings = self._sampler.settings(self._adapter)
+        if self._vote.mode == "offline":
+            refuse_unused(sampler_options, ["wave"], "mode online")
+        self._model = EvaluatedModel(str(model) if model else None, [str(adapter)] if adapter else [], sampler_options)
+        self._environment = self._model.environment(self._adapter)
 
     def ask(self, image: "ImageSource | None", question: str, options: Sequence[str] = ()) -> Answer:
+        """Sample traces and vote. A text-only model takes None for the image."""
         if not question.strip() or isinstance(options, str) or len(options) > len(ascii_uppercase):
             raise InputError(f"give a question, and options as a list of at most {len(ascii_uppercase)} texts")
         options = [str(option) for option in options]
         source = None if image is None else question_image(Question("asked", image, question, ""))
         asked = Question("asked", (lambda: source) if source else None, question, "", options)
-        [traces] = self._sampler.sample([asked], self._adapter, self._settings, self._vote)
-        for trace in traces:
-            trace.ground_truth = None
+        self._model.family.check_questions([asked])
+        self._model.use(self._adapter)
+        [traces] = self._model.sample([asked], self._environment, self._vote)
         group = Group(traces)
         result = vote("rtwi", group.ballots, self._vote)
         candidate = result.winner.candidate if result.winner else None
         option = lettered(options).get(candidate or "")
-        backers = [each.trace for each in result.kept or group.ballots if candidate and each.candidate == candidate]
+        voters = [ballot for ballot in result.kept or group.ballots if candidate and ballot.candidate]
+        backers = [ballot.trace for ballot in voters if same_candidate(ballot.candidate, candidate)]
         visits = [box for trace in backers for turn in trace.turns for box in turn.boxes]
         boxes = [list(box) for box in sorted(dict.fromkeys(map(tuple, visits)), key=lambda box: -visits.count([*box]))]
         return Answer(

@@ -14,15 +14,16 @@ from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import absolute, naming, replacing, write_json
 from rtwi_train.core.question import Question
 from rtwi_train.core.sampling import SamplerOptions, Sampling
-from rtwi_train.core.trace import Trace, read_groups, write_traces
+from rtwi_train.core.trace import Trace
+from rtwi_train.core.trace_files import read_groups, write_traces
 from rtwi_train.data.fingerprints import model_identity, weights_digest
 from rtwi_train.data.sources import MAX_PROBLEMS_SHOWN, Origin
 from rtwi_train.evaluation import folder
+from rtwi_train.evaluation.model import EvaluatedModel
 from rtwi_train.evaluation.report import render_report
 from rtwi_train.evaluation.results import Results
 from rtwi_train.grading.judge import Judge, JudgeError
 from rtwi_train.metrics.tally import Summary, require_graded
-from rtwi_train.rollout.sampler import Sampler
 from rtwi_train.rtwi.voting import VoteOptions
 
 
@@ -56,19 +57,20 @@ def evaluate(
     with ExitStack() as stack:
         with ranks.together():
             folder.check_folder(out)
-            sampler, candidates = Sampler(model, adapters, options), _distinct(candidates, out)
+            evaluated, candidates = EvaluatedModel(model, adapters, options), _distinct(candidates, out)
+            evaluated.family.check_questions(questions)
             # The base model is asked as the first adapter is, so that the two compare.
-            settings = {c.name: sampler.settings(c.adapter or next(iter(adapters), None)) for c in candidates}
+            environments = {c.name: evaluated.environment(c.adapter or next(iter(adapters), None)) for c in candidates}
             done: set[folder.Key] = set()
             if first:
-                shared = _describe_run(sampler, vote, options) | {"seed": seed, "judge": judge and judge.model}
-                models = {c.name: _describe(c) | asdict(settings[c.name]) for c in candidates}
+                shared = _describe_run(evaluated, vote, options) | {"seed": seed, "judge": judge and judge.model}
+                models = {c.name: _describe(c) | asdict(environments[c.name].settings) for c in candidates}
                 done = stack.enter_context(folder.claim(out, shared, models, questions))
                 if origin:
                     origin.save(out)
         done = ranks.gather(done)[0]
-        if sampler.server:
-            stack.callback(sampler.use, None)
+        if evaluated.server:
+            stack.callback(evaluated.use, None)
         problems: list[str] = []
 
         def skip(error: InputError) -> None:
@@ -81,9 +83,9 @@ def evaluate(
                 continue
             share, finished = missing[ranks.rank() :: ranks.count()], len(questions) - len(missing)
             with ranks.together(ranks.BRIEFLY):
-                sampler.use(adapter)
+                evaluated.use(adapter)
                 torch.manual_seed(derived_seed(seed, finished, ranks.rank()))  # a continued run draws new numbers
-                groups = sampler.sample(share, adapter, settings[name], vote, candidate.control, skip)
+                groups = evaluated.sample(share, replace(environments[name], control=candidate.control), vote, skip)
                 shown = tqdm(groups, name, len(share), unit="question", disable=not first)
                 _append(folder.trace_file(out, ranks.rank()), name, shown, judge)
             with ranks.together():
@@ -109,13 +111,13 @@ def _distinct(candidates: Sequence[Candidate], out: Path) -> list[Candidate]:
     return list(distinct.values())
 
 
-def _describe_run(sampler: Sampler, vote: VoteOptions, options: SamplerOptions) -> folder.Json:
+def _describe_run(evaluated: EvaluatedModel, vote: VoteOptions, options: SamplerOptions) -> folder.Json:
     return {
-        "model": absolute(sampler.model_name),
-        "weights": weights_digest(sampler.model_name),
-        **model_identity(sampler.model_name),
-        "dtype": sampler.dtype,
-        "vllm_context": sampler.server and sampler.server.context_length,
+        "model": absolute(evaluated.name),
+        "weights": weights_digest(evaluated.name),
+        **model_identity(evaluated.name),
+        "dtype": evaluated.dtype,
+        "vllm_context": evaluated.server and evaluated.server.context_length,
         "tools": [getattr(tool, "__name__", tool) for tool in options.tools],
         **{name: options.overrides.get(name) for name in vars(Sampling())},
         **(asdict(vote) if vote.mode == "online" else {"mode": vote.mode, "budget": vote.budget}),
@@ -136,8 +138,10 @@ def _append(path: Path, name: str, groups: Iterable[list[Trace]], judge: Judge |
     for group in groups:
         if judge:
             judge.grade(group)
+        for trace in group:
+            trace.provenance.model, trace.provenance.group_size = name, len(group)
         with naming(path), path.open("a", encoding="utf-8") as file:
-            write_traces(file, [replace(trace, model=name, group_size=len(group)) for trace in group])
+            write_traces(file, group)
 
 
 def _finish(

@@ -76,7 +76,7 @@ class Judge:
         with ThreadPoolExecutor(CONCURRENCY) as pool:
             for alike, verdict in zip(cases.values(), pool.map(self._verdict, cases), strict=True):
                 for trace in alike:
-                    trace.verdict = verdict
+                    trace.scoring.verdict = verdict
 
     def _verdict(self, case: tuple[str, str, str]) -> str:
         try:

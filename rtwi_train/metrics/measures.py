@@ -1,6 +1,7 @@
 """One question's traces, reduced to named numbers."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,11 +13,20 @@ from rtwi_train.core.trace import Trace
 from rtwi_train.grading import is_correct_ignoring_format
 from rtwi_train.metrics.cues import call_entropy_share, cue_measures
 from rtwi_train.metrics.statistics import known_mean, pass_at
-from rtwi_train.rollout.cycles import count_cycles, count_oops
 from rtwi_train.rtwi.voting import Ballot, Vote, VoteOptions, live_options
 from rtwi_train.rtwi.voting.rtwi import fit_k
 
 SCORES = ("mining", "reasoning", "leap")
+OOPS_WORDS = (
+    *("oops", "wait", "hmm", "actually", "my mistake", "on second thought", "I was wrong"),
+    *("let me recheck", "let me re-check", "let me double-check", "let me reconsider", "let me try again"),
+)
+_OOPS = re.compile(rf"\b(?:{'|'.join(OOPS_WORDS)})\b", re.IGNORECASE)
+
+
+def count_oops(trace: Trace) -> int:
+    """Words with which a model corrects itself. They are measured, and never rewarded."""
+    return sum(len(_OOPS.findall(turn.text)) for turn in trace.turns)
 
 
 class Group:
@@ -57,7 +67,7 @@ class Group:
             "ungraded": sum(ballot.trace.verdict == "failed" for ballot in self.ballots),
             "discarded_tokens": sum(ballot.trace.discarded_tokens for ballot in self.ballots),
             "tokens_per_trace": fmean(len(trace.entropy) for trace in traces),
-            "cycles": fmean(map(count_cycles, traces)),
+            "cycles": fmean(trace.cycles for trace in traces),
             "oops": fmean(count_oops(trace) if trace.turns else math.nan for trace in traces),
             # The RTWI authors' files have no boxes, so there a second turn is the sign of a call.
             "tool_rate": fmean(trace.zoomed if trace.turns else len(trace.turn_boundaries) > 1 for trace in traces),

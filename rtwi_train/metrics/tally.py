@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rtwi_train.core.errors import InputError
-from rtwi_train.core.trace import read_groups
+from rtwi_train.core.trace_files import read_groups
 from rtwi_train.metrics.measures import SCORES, Group
 from rtwi_train.metrics.statistics import auroc, known_mean, paired_difference, wilson_interval
 from rtwi_train.rtwi.voting import METHODS, Unavailable, Vote, VoteOptions, vote

@@ -1,1 +1,1 @@
-"""Model families, loading, and forward passes over packed sequences."""
+"""Loading models, and talking to them in tokens."""

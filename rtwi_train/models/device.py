@@ -5,11 +5,20 @@ eval mode. Offline that fails. Online it runs downloaded code, whose `forward`s 
 """
 
 from contextlib import AbstractContextManager
+from importlib import import_module
+from importlib.util import find_spec
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from accelerate.utils import patch_environment
 from torch import nn
 from transformers import PreTrainedModel
+
+# On some CPUs bitsandbytes fetches a kernel too, when trl or peft first imports it. So it is imported here, without.
+if find_spec("bitsandbytes") and find_spec("kernels"):
+    with patch("kernels.get_kernel", return_value=SimpleNamespace(gemm_4bit_forward=None)):
+        import_module("bitsandbytes")
 
 
 def no_hub_kernels() -> AbstractContextManager[None]:

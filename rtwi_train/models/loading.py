@@ -2,7 +2,6 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
@@ -13,13 +12,16 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoProcessor,
     BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
 )
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import absolute
 from rtwi_train.models.device import no_hub_kernels, use_local_kernels
-from rtwi_train.models.families.base import Family
-from rtwi_train.models.policy import family_of
+from rtwi_train.models.families import TEXT_MODEL_TYPES, check_architecture, family_of
+from rtwi_train.models.families.base import Family, Processor
+from rtwi_train.models.parts import Model, vision_modules
 
 
 def has_fast_bfloat16() -> bool:
@@ -40,7 +42,7 @@ def base_model_of(adapter: str) -> str:
     return base
 
 
-def load_adapter(model: Any, adapter: str, **options: Any) -> Any:
+def load_adapter(model: PreTrainedModel, adapter: str, **options: object) -> PeftModel:
     try:
         return PeftModel.from_pretrained(model, adapter, torch_device="cpu", **options)
     except (ValueError, RuntimeError) as error:
@@ -48,45 +50,48 @@ def load_adapter(model: Any, adapter: str, **options: Any) -> Any:
         raise InputError(f"{adapter}, made for {base_model_of(adapter)}, does not fit this model: {reason}") from None
 
 
-def load_family(model: Any, processor: Any = None) -> Family:
+def load_family(model: str | Model, processor: Processor | None = None) -> Family:
     """All that is needed to talk to a model, named or loaded, but its weights."""
-    named = isinstance(model, str)
-    config = _load_config(model) if named else model.config
-    kind = family_of(config)
+    config = _load_config(model) if isinstance(model, str) else model.config
+    check_architecture(config)
     if processor is None and not config.name_or_path:
-        raise InputError(
-            "this model was not loaded from a folder or the Hub, so pass its processor as processing_class"
-        )
+        raise InputError("this model was not loaded from a folder or the Hub; pass its processor as processing_class")
     try:
         processor = processor or AutoProcessor.from_pretrained(config.name_or_path, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         raise InputError(f"cannot load the processor or tokenizer of {config.name_or_path}: {error}") from None
-    return kind(config, processor)
+    return family_of(config, processor)
 
 
-def load_model(name: str, dtype: str, **options: Any) -> Any:
+def load_model(name: str, dtype: str, **options: object) -> PreTrainedModel:
     # Adapters record the name, and must load from any working directory.
-    kind = AutoModelForImageTextToText if family_of(_load_config(name)).vision_modules else AutoModelForCausalLM
     with no_hub_kernels():
-        model = kind.from_pretrained(absolute(name), dtype=dtype, trust_remote_code=False, **options)
+        auto_class = _auto_class(_load_config(name))
+        model = auto_class.from_pretrained(absolute(name), dtype=dtype, trust_remote_code=False, **options)
     use_local_kernels(model)
     return model
 
 
-def four_bit(family: Family, dtype: str) -> Any:
+def four_bit(config: PreTrainedConfig, dtype: str) -> BitsAndBytesConfig:
     """QLoRA's quantisation, of the language model's layers alone."""
     if not find_spec("bitsandbytes"):
         raise InputError("load_in_4bit needs bitsandbytes: pip install bitsandbytes")
+    with torch.device("meta"), no_hub_kernels():
+        skeleton = _auto_class(config).from_config(config)
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=["lm_head", *(f"model.{name}" for name in family.vision_modules)],
+        llm_int8_skip_modules=["lm_head", *vision_modules(skeleton)],
     )
 
 
-def _load_config(name: str) -> Any:
+def _auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
+    return AutoModelForCausalLM if config.model_type in TEXT_MODEL_TYPES else AutoModelForImageTextToText
+
+
+def _load_config(name: str) -> PreTrainedConfig:
     if Path(name, "adapter_config.json").exists():
         raise InputError(f"{name} is an adapter, not a model: pass it with --adapter")
     try:

@@ -1,108 +1,78 @@
-"""A base model with exchangeable adapters, ready to sample traces here or on a vLLM server."""
+"""The one sampler of training, evaluation and `ask`. Each trace goes on as soon as its own turn ends."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
 
-import torch
-from peft import PeftConfig, load_peft_weights
-
-from rtwi_train.backends import ranks
-from rtwi_train.backends.base import Engine
-from rtwi_train.backends.sampling import derived_seed
-from rtwi_train.backends.shared_prefix.engine import LocalEngine
-from rtwi_train.backends.vllm.engine import VLLMEngine
-from rtwi_train.backends.vllm.server import VLLMServer, server_for_rank
-from rtwi_train.core.errors import InputError
-from rtwi_train.core.files import absolute
+from rtwi_train.backends.base import Engine, Request
 from rtwi_train.core.question import Question
-from rtwi_train.core.sampling import SamplerOptions, Sampling
-from rtwi_train.core.settings import Settings, load_settings, overridden
-from rtwi_train.core.trace import Trace
-from rtwi_train.data.fingerprints import weights_digest
-from rtwi_train.evaluation.live import LivePlan
+from rtwi_train.core.sampling import Sampling
 from rtwi_train.models.families.base import Family
-from rtwi_train.models.loading import base_model_of, has_fast_bfloat16, load_adapter, load_family, load_model
-from rtwi_train.models.policy import Policy
-from rtwi_train.rollout.episode import Environment
-from rtwi_train.rollout.loop import roll_out
-from rtwi_train.rollout.posing import Skip
-from rtwi_train.rollout.tools import Toolbox
-from rtwi_train.rtwi.voting import VoteOptions
-
-PAPER_MAX_TOKENS = 51_200
-PAPER_BUDGET = 32
+from rtwi_train.rollout.environment import Environment, Prompt
+from rtwi_train.rollout.episode import Episode, Group
+from rtwi_train.rollout.plans import Plan
+from rtwi_train.rollout.prefetch import Skip, prefetched
 
 
 def paper_sampling(family: Family) -> Sampling:
-    """From Table 7 of the RTWI paper."""
+    """For evaluation, from Table 7 of the RTWI paper."""
     return Sampling(temperature=0.6, top_k=20, top_p=0.95) if family.thinking else Sampling()
 
 
+@dataclass
+class _Job:
+    """A question, and the wave of its traces that is being sampled."""
+
+    prompt: Prompt
+    plan: Plan
+    wave: Group = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Sampler:
-    """The weights are loaded when they are first needed, and with a server never."""
-
-    def __init__(self, model: str | None, adapters: Sequence[str], options: SamplerOptions) -> None:
-        bases = {base_model_of(adapter) for adapter in adapters}
-        if model is None and len(bases) != 1:
-            raise InputError("name the model, or give adapters of one base model")
-        self.model_name: str = model or bases.pop()
-        self._options, self._family = options, load_family(self.model_name)
-        self._toolbox = Toolbox(options.tools, self._family.boxes_in_pixels)
-        self._sampling = overridden(paper_sampling(self._family), options.overrides)
-        self._policy: Policy | None = None
-        self._adapter: str | None = None
-        self.server = self._connect(options.vllm_url, adapters) if options.vllm_url else None
-        own_dtype = options.dtype or ("bfloat16" if has_fast_bfloat16() else "float32")
-        self.dtype = self.server.dtype if self.server else own_dtype
-
-    def settings(self, adapter: str | None) -> Settings:
-        limits = dict.fromkeys(("max_turn_tokens", "max_completion_length"), PAPER_MAX_TOKENS)
-        untrained = overridden(Settings(self._family.system_prompt), limits)
-        saved = load_settings(adapter, self.model_name, tool_names=self._toolbox.names, default=untrained)
-        return overridden(saved, self._options.overrides)
-
-    def use(self, adapter: str | None) -> None:
-        """Put an adapter on the base model, in place of the last one."""
-        if self._policy is None and not self.server:
-            device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
-            model = load_model(self.model_name, self.dtype, device_map=device)
-            self._policy = Policy(model.requires_grad_(False).eval(), self._family)
-        if adapter == self._adapter:
-            return
-        if self.server:
-            name = f"rtwi-{adapter and derived_seed(absolute(adapter), weights_digest(adapter))}"  # alike on all ranks
-            self.server.use_adapter((name, absolute(adapter)) if adapter else None)
-        elif self._policy:
-            model = self._policy.model.unload() if self._adapter else self._policy.model
-            self._policy.model = load_adapter(model, adapter).eval() if adapter else model
-        self._adapter = adapter
-
-    def engine(self) -> Engine:
-        if self.server:
-            return VLLMEngine(self.server, self._family, self._sampling, self._options.batch_size)
-        assert self._policy is not None
-        return LocalEngine(self._policy, self._sampling, self._options.batch_size)
+    environment: Environment
+    new_engine: Callable[[Sampling, int], Engine]  # a back end's or a vLLM server's
+    sampling: Sampling
+    batch_size: int
 
     def sample(
         self,
-        questions: Sequence[Question],
-        adapter: str | None,
-        settings: Settings,
-        vote: VoteOptions,
-        control: str | None = None,
+        questions: Iterable[Question],
+        wave: int,
+        new_plan: Callable[[], Plan] | None = None,
         skip: Skip | None = None,
-    ) -> Iterator[list[Trace]]:
-        self._family.check_questions(questions)
-        self.use(adapter)
-        environment, budget = Environment(self._family, settings, self._toolbox, control), vote.budget or PAPER_BUDGET
-        wave, plan = (self._options.wave, partial(LivePlan, vote, budget)) if vote.mode == "online" else (budget, None)
-        for group in roll_out(self.engine(), environment, questions, wave, plan, skip):
-            yield [episode.trace for episode in group]
+    ) -> Iterator[Group]:
+        """Each question's group as it finishes, in waves of at most `wave` traces. Without a plan, it has that many.
 
-    def _connect(self, urls: str, adapters: Sequence[str]) -> VLLMServer:
-        if self._options.dtype:
-            raise InputError("a vLLM server chooses its own dtype; leave dtype out")
-        server = VLLMServer(server_for_rank(urls, ranks.rank()), self.model_name, self._family)
-        for adapter in adapters:
-            server.check_adapter(adapter, PeftConfig.from_pretrained(adapter), load_peft_weights(adapter, "cpu"))
-        return server
+        A question whose prompt cannot be made is an error, unless `skip` takes it.
+        """
+        engine, prompts = self.new_engine(self.sampling, self.batch_size), prefetched(self.environment, questions, skip)
+        fresh = (_Job(prompt, new_plan() if new_plan else Plan(wave)) for prompt in prompts)
+        size, unfinished = min(wave, self.batch_size), deque[_Job]()
+        running: dict[Request, tuple[Episode, _Job]] = {}
+
+        def submit(episode: Episode, job: _Job) -> None:
+            request = episode.request(job.plan.watch())
+            running[request] = episode, job
+            engine.submit(request)
+
+        with closing(engine), closing(prompts):
+            while True:
+                while engine.room >= size and (job := unfinished.popleft() if unfinished else next(fresh, None)):
+                    first = len(job.plan.episodes)
+                    job.wave = [Episode(job.prompt, first + n) for n in range(min(job.plan.wanted(), size))]
+                    for episode in job.wave:
+                        submit(episode, job)
+                if not running:
+                    return
+                for request in engine.collect():
+                    episode, job = running.pop(request)
+                    if episode.take_turn(request.sample) is not None:
+                        submit(episode, job)
+                    elif all(member.trace.stop_reason for member in job.wave):
+                        job.plan.commit(job.wave)
+                        if job.plan.wanted():
+                            unfinished.append(job)
+                        else:
+                            yield job.plan.episodes

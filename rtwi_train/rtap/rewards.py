@@ -8,7 +8,7 @@ import numpy as np
 
 from rtwi_train.core.trace import Trace
 from rtwi_train.grading import is_correct
-from rtwi_train.rollout.cycles import cycles_of
+from rtwi_train.rtap.cycles import cycles_of
 from rtwi_train.rtwi.reliability import Stage
 from rtwi_train.rtwi.rewards import Term
 

@@ -46,8 +46,8 @@ def _agreement(scores: np.ndarray, correct: np.ndarray) -> np.ndarray:
     for term, values in zip(terms, scores, strict=True):
         scored = ~np.isnan(values)
         if (count := scored.sum()) >= 2:
-            own, right = values[scored], correct[scored]
-            rank = np.clip((own[:, None] - own) / RANK_MARGIN, -1, 1).sum(axis=1) / (count - 1)
+            known, right = values[scored], correct[scored]
+            rank = np.clip((known[:, None] - known) / RANK_MARGIN, -1, 1).sum(axis=1) / (count - 1)
             term[scored] = count / len(values) * (right - right.mean()) * rank
     return terms
 
@@ -79,7 +79,7 @@ class Reward:
     weights: Mapping[str, float] = field(default_factory=lambda: DEFAULT_WEIGHTS)  # for every term, by name
     shaping: str = "agreement"
     k: int = 16
-    own_terms: Mapping[str, Term] = field(default_factory=dict)
+    user_terms: Mapping[str, Term] = field(default_factory=dict)
     divide_by_deviation: bool = False
 
     def terms(self, group: list[Trace]) -> dict[str, np.ndarray]:
@@ -89,15 +89,17 @@ class Reward:
             "correctness": correct,
             **dict(zip(Scores._fields, SHAPINGS[self.shaping](scores, correct), strict=True)),
             "tool": correct * [trace.zoomed for trace in group],
-            **{name: _run_own_term(name, term, group) for name, term in self.own_terms.items()},
+            **{name: _run_user_term(name, term, group) for name, term in self.user_terms.items()},
         }
 
     def assign(self, group: list[Trace]) -> None:
-        """Fill in each trace's terms, reward and advantage. One that could not be graded is left out of its group."""
+        """Fill in each trace's terms, reward and advantage.
+
+        If the judge failed on any trace, none has an advantage: those that needed no judge are a biased sample.
+        """
         for trace in group:
-            trace.advantage = 0.0
-        group = [trace for trace in group if is_correct(trace) is not None]
-        if not group:
+            trace.scoring.advantage = 0.0
+        if not group or any(is_correct(trace) is None for trace in group):
             return
         terms = self.terms(group)
         rewards = np.sum([self.weights[name] * values for name, values in terms.items()], axis=0)
@@ -106,11 +108,11 @@ class Reward:
         if self.divide_by_deviation and len(group) > 1:
             advantages /= rewards.std(ddof=1) + 1e-4
         for index, trace in enumerate(group):
-            trace.rewards = {name: float(values[index]) for name, values in terms.items()}
-            trace.reward, trace.advantage = float(rewards[index]), float(advantages[index])
+            trace.scoring.rewards = {name: float(values[index]) for name, values in terms.items()}
+            trace.scoring.reward, trace.scoring.advantage = float(rewards[index]), float(advantages[index])
 
 
-def _run_own_term(name: str, term: Term, group: list[Trace]) -> np.ndarray:
+def _run_user_term(name: str, term: Term, group: list[Trace]) -> np.ndarray:
     try:
         values = np.array(term(group), dtype=float)
     except Exception as error:

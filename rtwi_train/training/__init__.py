@@ -1,1 +1,3 @@
-"""Cold-start SFT and GRPO, both on packed sequences."""
+"""Cold-start SFT and GRPO."""
+
+import rtwi_train.models.device  # noqa: F401 - it must come before trl

@@ -87,8 +87,14 @@ class RunOptions(_SettingOverrides, TrainingArguments):
         return self.deepspeed_plugin.zero_stage if self.deepspeed_plugin else 0
 
     def __getstate__(self) -> dict[str, Any]:
-        """Every checkpoint holds a pickle of the config, which must not hold a key."""
-        return {**vars(self), "hub_token": None}
+        """Every checkpoint holds a pickle of the config, which must hold neither a key nor the user's own objects."""
+        lists = {name: getattr(self, name, None) for name in ("tools", "reward_terms")}
+        names = {
+            key: [getattr(item, "__name__", item if isinstance(item, str) else "") for item in items]
+            for key, items in lists.items()
+            if items
+        }
+        return {**vars(self), **names, "hub_token": None}
 
     def _check_combinations(self) -> None:
         """Refuses options that would be ignored. It sees them as they were given."""
@@ -211,7 +217,11 @@ class RTWIConfig(RunOptions, GRPOConfig):
             (self.loss_type == "sapo", "loss_type sapo", inherited.SAPO),
             (self.loss_type == "vespo", "loss_type vespo", inherited.VESPO),
             (self.loss_type not in ("sapo", "vespo"), "a loss_type that clips", ["epsilon_high"]),
-            (self.loss_type not in ("sapo", "vespo", "cispo"), "a loss_type that clips on both sides", ["delta"]),
+            (
+                self.loss_type not in ("sapo", "vespo", "cispo"),
+                "a loss_type that clips on both sides",
+                ["epsilon", "delta"],
+            ),
         ):
             if not is_met:
                 refuse_unused(self, names, need)

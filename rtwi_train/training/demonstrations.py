@@ -5,22 +5,21 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from rtwi_train.backends.sampling import Sample
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.question import Question, lettered
-from rtwi_train.core.trace import read_traces
+from rtwi_train.core.trace_files import read_traces
 from rtwi_train.data import DataSource
 from rtwi_train.grading import is_correct, normalise
 from rtwi_train.models.families.base import Family
-from rtwi_train.rollout.cycles import AGAIN, asks_again
-from rtwi_train.rollout.episode import Environment, Episode
+from rtwi_train.rollout.dialogue import AGAIN, dialogue_for
+from rtwi_train.rollout.environment import Environment, Prompt
+from rtwi_train.rollout.episode import Episode
 from rtwi_train.rollout.tools import MAX_CALLS_A_TURN
-from rtwi_train.rollout.zoom import View, box_for_call
+from rtwi_train.rollout.zoom import box_for_call
+from rtwi_train.training.config import ColdStartConfig
 from rtwi_train.training.preparing import training_questions
-
-OOPS = "Oops.\n"
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Script:
     turns: Sequence[tuple[str, list[int]]] = ()
 
 
-def load_scripts(args: Any, data: DataSource | None) -> list[Script]:
+def load_scripts(args: ColdStartConfig, data: DataSource | None) -> list[Script]:
     questions = training_questions(args, data)
     if args.traces:
         return scripts_from_traces(questions, Path(args.traces))
@@ -61,10 +60,12 @@ def scripts_from_traces(questions: list[Question], path: Path) -> list[Script]:
         if len(trace.turns) != len(trace.turn_boundaries):
             raise InputError(f"{path}: question {trace.qid!r} has no turn texts to learn from")
         if trace.ground_truth != question.answer:
-            trace.ground_truth, trace.verdict = question.answer, None
+            trace.asked, trace.scoring.verdict = question, None
         if is_correct(trace) and not trace.control and not any(turn.errors for turn in trace.turns):
             ids = (trace.token_ids[first : last + 1] for first, last in trace.turn_boundaries)
-            scripts.append(Script(question, [(turn.text, own) for turn, own in zip(trace.turns, ids, strict=True)]))
+            scripts.append(
+                Script(question, [(turn.text, of_turn) for turn, of_turn in zip(trace.turns, ids, strict=True)])
+            )
     if not scripts:
         raise InputError(f"{path}: no trace is right and free of failed calls")
     return scripts
@@ -76,7 +77,10 @@ class Demonstrations:
     def __init__(self, environment: Environment, scripts: list[Script]) -> None:
         # A demonstration is taught whole, whatever the limits on sampling.
         settings = replace(environment.settings, min_cycles=1, max_turns=sys.maxsize, max_completion_length=sys.maxsize)
-        self._environment, self.scripts = replace(environment, settings=settings), scripts
+        self._environment, self.scripts = (
+            replace(environment, settings=settings, dialogue=dialogue_for(settings)),
+            scripts,
+        )
         for script in scripts:
             _check_turns(environment, script)
 
@@ -85,11 +89,8 @@ class Demonstrations:
 
     def __getitem__(self, index: int) -> Episode:
         family, script = self._environment.family, self.scripts[index]
-        posed = self._environment.pose(script.question)
-        [episode] = posed.episodes(0, 1)
-        turns = script.turns or [
-            (family.write_reply(reply), []) for reply in self._replies(script.question, posed.gallery.views)
-        ]
+        episode = Episode(prompt := self._environment.prompt(script.question), 0)
+        turns = script.turns or [(family.write_reply(reply), []) for reply in self._replies(prompt)]
         for number, (text, ids) in enumerate(turns, 1):
             going_on = episode.take_turn(Sample(_turn_ids(family, text, ids))) is not None
             if going_on != (number < len(turns)):
@@ -101,20 +102,20 @@ class Demonstrations:
             raise InputError(f"question {script.question.id!r}: a call of its demonstration fails: {errors[0]}")
         return episode
 
-    def _replies(self, question: Question, views: list[View]) -> list[str]:
-        """A zoom into the boxes, and the answer. With cycles, up to two others come first: guesses, or the same."""
-        # A built-in scene is seeded by its id alone, and the cycles must not give its answer away.
-        family, rng = self._environment.family, random.Random(f"cycles of {question.id}")
-        boxes = [box_for_call(box, view.source.size, view.extent) for view in views for box in question.boxes]
-        looking = [family.write_zooms(boxes)] if boxes else []
-        replies, oops, right = [], "", family.write_answer(_gold(question))
-        for _ in range(rng.randrange(min(self._environment.settings.max_cycles, 3))):
-            guess = rng.choice([*lettered(question.options)] or [rng.choice(self.scripts).question.answer])
-            cycle = [family.write_answer(guess)] if rng.random() < 0.5 else [*looking, right]
-            replies += [oops + cycle[0], *cycle[1:]]
-            replies[-1], oops = replies[-1] + AGAIN, OOPS * (cycle[-1] != right)
-        first, *rest = [*looking, right]
-        return [*replies, oops + first, *rest]
+    def _replies(self, prompt: Prompt) -> list[str]:
+        """A zoom into the question's boxes, and its answer."""
+        family, question, replies = self._environment.family, prompt.question, []
+        if prompt.source and question.boxes:
+            size, extent = prompt.source.image.size, prompt.source.view.extent
+            replies.append(family.write_zooms([box_for_call(box, size, extent) for box in question.boxes]))
+        # Not seeded by the id alone: a built-in scene is, and the guesses would give its answer away.
+        rng = random.Random(f"cycles of {question.id}")
+
+        def guess() -> str:
+            answers = [*lettered(question.options)] or [rng.choice(self.scripts).question.answer]
+            return family.write_answer(rng.choice(answers))
+
+        return self._environment.dialogue.demonstration([*replies, family.write_answer(_gold(question))], guess, rng)
 
 
 def _check_turns(environment: Environment, script: Script) -> None:
@@ -123,7 +124,7 @@ def _check_turns(environment: Environment, script: Script) -> None:
     tools = {schema["function"]["name"]: schema["function"]["parameters"] for schema in environment.toolbox.schemas}
     for number, (text, _) in enumerate(script.turns, 1):
         place, reply = f"question {script.question.id!r}: turn {number} of its demonstration", family.read_reply(text)
-        calls = family.read_calls(reply)
+        calls = family.read_calls(reply, environment.toolbox.schemas)
         for name, arguments, _ in calls:
             if not isinstance(name, str) or name not in tools:
                 raise InputError(f"{place} calls {name!r}, which is not among the tools ({', '.join(tools)})")
@@ -131,7 +132,7 @@ def _check_turns(environment: Environment, script: Script) -> None:
             if not isinstance(arguments, dict) or not required <= arguments.keys() <= known:
                 raise InputError(f"{place} gives {name} {arguments!r:.100}, but it takes {', '.join(known)}")
         cycles += not calls
-        goes_on = bool(calls) or (asks_again(reply) and cycles <= environment.settings.max_cycles)
+        goes_on = bool(calls) or (reply.rstrip().endswith(AGAIN) and cycles <= environment.settings.max_cycles)
         if goes_on != (number < len(script.turns)):
             cause = "is the last, yet goes on" if goes_on else "neither calls a known tool nor may start another cycle"
             raise InputError(
@@ -144,8 +145,8 @@ def _gold(question: Question) -> str:
 
 
 def _turn_ids(family: Family, text: str, recorded: list[int]) -> list[int]:
-    """The recorded ids if they spell the text in this tokenizer, else the text's own."""
-    usable = recorded and recorded[-1] in family.stop_ids and set(recorded).isdisjoint(family.banned_ids)
-    if usable and family.tokens.decode(recorded[:-1]) == text:
-        return recorded
-    return [*family.tokens.text(text, family.markup), family.end_of_turn_id]
+    """The recorded ids if they spell the text in this tokenizer, else the text's own; then the proper closing token."""
+    ids = recorded[:-1]
+    if not (ids and set(ids).isdisjoint(family.banned_ids) and family.tokens.decode(ids) == text):
+        ids = family.tokens.text(text, family.markup)
+    return [*ids, family.end_of_call_id if family.read_calls(family.read_reply(text), []) else family.end_of_turn_id]

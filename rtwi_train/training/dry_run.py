@@ -9,14 +9,15 @@ from pathlib import Path
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.question import Question
 from rtwi_train.metrics.table import printable
-from rtwi_train.rollout.episode import Environment, Episode
+from rtwi_train.rollout.environment import Environment
+from rtwi_train.rollout.episode import Episode
 from rtwi_train.training.checkpoints import checkpoint_to_resume
 from rtwi_train.training.config import RTWIConfig, RunOptions
 from rtwi_train.training.demonstrations import Demonstrations, Script, load_scripts
 from rtwi_train.training.ownership import refuse_users_files
-from rtwi_train.training.preparing import chosen_model, lora_options, prepare_environment
+from rtwi_train.training.preparing import Setup, lora_options
 from rtwi_train.training.resuming import record_of, refuse_changed_run
-from rtwi_train.training.rollouts import connect
+from rtwi_train.training.served_adapter import connect
 from rtwi_train.training.task import Task
 
 # A dry run for another number of processes has neither the real run's launcher nor, perhaps, its GPUs.
@@ -26,14 +27,13 @@ SET_AT_LAUNCH = ("deepspeed", "the ZeRO stage", "bf16", "generation_batch_size",
 def describe_run(args: RunOptions, processes: int) -> str:
     """Refuses what a run on this many processes would refuse, and else describes it."""
     data = Task(args, None, ()) if isinstance(args, RTWIConfig) else load_scripts(args, None)
-    environment = prepare_environment(chosen_model(None, args), args, None, ())
+    questions = data.questions + data.eval_questions if isinstance(data, Task) else [script.question for script in data]
+    environment = Setup(args, None, None, (), questions).environment
     if isinstance(data, Task):
-        environment.family.check_questions(data.questions + data.eval_questions)
         server = connect(args, environment.family)
         scripts = [Script(_with_box(environment, data.questions[0]))]
         lines, epoch_steps = _grpo_batches(args, data, processes)
     else:
-        environment.family.check_questions(script.question for script in data)
         scripts, size = data, args.per_device_train_batch_size * args.gradient_accumulation_steps * processes
         lines, epoch_steps = [f"Data: {len(data):,} demonstrations", f"A step: {size}"], math.ceil(len(data) / size)
     steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * epoch_steps)
@@ -94,7 +94,8 @@ def _grpo_batches(args: RTWIConfig, task: Task, processes: int) -> tuple[list[st
 
 
 def _with_box(environment: Environment, question: Question) -> Question:
-    corners = [[side / 4 for side in view.box] for view in environment.gallery(question).views]
+    source = environment.open_image(question)
+    corners = [[side / 4 for side in source.view.box]] if source else []
     return replace(question, boxes=question.boxes[:1] or corners)
 
 

@@ -8,9 +8,10 @@ from tempfile import TemporaryDirectory, mkdtemp
 from transformers import ProcessorMixin
 
 from rtwi_train.core.errors import InputError
-from rtwi_train.core.files import checkpoints_with, publish, read_json, write_json
+from rtwi_train.core.files import checkpoints_with, publish, read_json, refuse_foreign, write_json
 from rtwi_train.core.settings import FILE_NAME as SETTINGS
-from rtwi_train.core.trace import read_traces
+from rtwi_train.core.trace import Trace
+from rtwi_train.core.trace_files import read_traces, save_traces
 from rtwi_train.data import ORIGIN_FILE, Origin
 from rtwi_train.data.fingerprints import file_digest
 
@@ -60,6 +61,15 @@ def is_untouched(checkpoint: Path, newest: Path) -> bool:
         return not _not_ours(checkpoint, _files_in(checkpoint))
     held, expected = ({re.sub(r"\d", "", name) for name in _files_in(path)} for path in (checkpoint, newest))
     return held <= expected
+
+
+def save_log(path: Path, traces: Iterable[Trace], origin: Origin | None = None) -> None:
+    """Save a step's traces. `origin` lets the report show their images."""
+    refuse_foreign(path, _is_log)
+    save_traces(path, traces)
+    if origin:
+        refuse_foreign(path.with_name(ORIGIN_FILE), _is_log)
+        origin.save(path.parent)
 
 
 def _not_ours(folder: Path, names: Iterable[str]) -> list[str]:

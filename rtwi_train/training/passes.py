@@ -1,54 +1,67 @@
 """Turning a rewarded batch into forward and backward passes, whose weighted losses add up to trl's on the batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from PIL import Image
 
 from rtwi_train.backends import ranks
+from rtwi_train.backends.base import Backend
 from rtwi_train.backends.sampling import Sample
-from rtwi_train.backends.shared_prefix.packing import split_by_tokens
 from rtwi_train.core.question import Question
-from rtwi_train.rollout.episode import Environment, Episode
-from rtwi_train.training.config import LOSS_UNITS
+from rtwi_train.rollout.environment import Environment
+from rtwi_train.rollout.episode import Episode, Group
+from rtwi_train.training.config import LOSS_UNITS, RTWIConfig
 
 
-class Pack(NamedTuple):
+class Pass(NamedTuple):
     episodes: list[Episode]
     share: float  # of its micro-batch's loss; 0 for a pass that only keeps the ranks in step
+    batch_tokens: int  # in the loss of the whole batch, on all ranks
 
 
-def loss_tokens(episode: Episode, args: Any) -> int:
+def plan_passes(groups: list[Group], args: RTWIConfig, backend: Backend, environment: Environment) -> list[list[Pass]]:
+    """The passes of each micro-batch. Every pass runs collectives, so all ranks get equally many, and at least one."""
+    size, micro_batches = args.per_device_train_batch_size // args.num_generations, []
+    batch_tokens = sum(ranks.gather(sum(_loss_tokens(group, args) for group in groups)))
+    for start in range(0, len(groups), size):
+        episodes = [episode for group in groups[start : start + size] for episode in group]
+        # Without a KL term, a trace with no advantage has no gradient.
+        useful = [row for row in episodes if _loss_tokens([row], args) and (args.beta or row.trace.advantage)]
+        # Largest first: the ranks wait for each other after every pass.
+        parts = sorted(backend.split(useful, args.max_tokens_per_pass), key=_size, reverse=True)
+        passes = [Pass(part, _share(part, episodes, args), batch_tokens) for part in parts]
+        missing = max(*ranks.gather(len(passes)), 1) - len(passes)
+        micro_batches.append(passes + [Pass([_idle_episode(environment)], 0.0, batch_tokens) for _ in range(missing)])
+    return micro_batches
+
+
+def _share(part: list[Episode], micro_batch: list[Episode], args: RTWIConfig) -> float:
+    """Some of trl's losses average over what one call holds, and a pass holds only a part of its micro-batch."""
+    match LOSS_UNITS[args.loss_type]:
+        case "traces":
+            return len(part) / args.per_device_train_batch_size
+        case "tokens":
+            return _loss_tokens(part, args) / _loss_tokens(micro_batch, args)
+    return 1.0
+
+
+def _loss_tokens(episodes: Iterable[Episode], args: RTWIConfig) -> int:
     masked = {"token_limit": args.mask_truncated_completions or args.mask_over_turn, "turn_limit": args.mask_over_turn}
-    return 0 if masked.get(episode.trace.stop_reason or "") else len(episode.sampled)
+    return sum(len(episode.sampled) for episode in episodes if not masked.get(episode.trace.stop_reason or ""))
 
 
-def plan_packs(groups: Sequence[list[Episode]], args: Any, environment: Environment) -> list[Pack]:
-    """For one micro-batch. Every pass runs collectives, so all ranks get equally many, and at least one."""
-    episodes = [episode for group in groups for episode in group]
-    # Without a KL term, a trace with no advantage has no gradient.
-    useful = [each for each in episodes if loss_tokens(each, args) and (args.beta or each.trace.advantage)]
-    packs = []
-    # Largest first: the ranks wait for each other after every pass.
-    for own in sorted(split_by_tokens(useful, args.max_tokens_per_pass), key=_tokens, reverse=True):
-        tokens, all_tokens = (sum(loss_tokens(each, args) for each in part) for part in (own, episodes))
-        shares = {"traces": len(own) / args.per_device_train_batch_size, "tokens": tokens / all_tokens, None: 1.0}
-        packs.append(Pack(own, shares[LOSS_UNITS[args.loss_type]]))
-    return packs + [Pack([_idle_episode(environment)], 0.0) for _ in range(max(ranks.most(len(packs)), 1) - len(packs))]
-
-
-def _tokens(pack: list[Episode]) -> int:
-    return sum(map(len, {episode.prompt for episode in pack})) + sum(len(episode.suffix) for episode in pack)
+def _size(part: list[Episode]) -> int:
+    return sum(map(len, {episode.prompt for episode in part})) + sum(len(episode.suffix) for episode in part)
 
 
 def _idle_episode(environment: Environment) -> Episode:
     """As small as can be, but with an image, so that it runs every module."""
-    bare = replace(
-        environment, settings=replace(environment.settings, system_prompt="", describe_tools=False, max_pixels=1)
+    settings = replace(environment.settings, system_prompt="", describe_tools=False, max_pixels=1)
+    bare, family = Environment(environment.family, settings, environment.toolbox), environment.family
+    episode = Episode(
+        bare.prompt(Question("idle", Image.new("RGB", (1, 1)) if family.reads_images else None, "?", "")), 0
     )
-    image = Image.new("RGB", (1, 1)) if environment.family.vision_modules else None
-    [episode] = bare.pose(Question("idle", image, "?", "")).episodes(0, 1)
-    episode.take_turn(Sample([environment.family.end_of_turn_id] * 2))
-    episode.trace.advantage = 0.0
+    episode.take_turn(Sample([family.end_of_turn_id] * 2))
     return episode

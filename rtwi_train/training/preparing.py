@@ -1,86 +1,92 @@
-"""From a config to the questions, the conversation's rules and the model. All but the last need no weights."""
+"""From a config to the questions, the conversation's rules and the model."""
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from transformers import set_seed
 
+from rtwi_train.backends.base import Backend
+from rtwi_train.backends.choosing import choose_backend
 from rtwi_train.core.errors import InputError, refuse_changes
 from rtwi_train.core.plugins import Function
 from rtwi_train.core.question import Question
-from rtwi_train.core.settings import Settings, load_settings, overridden
 from rtwi_train.data import DataSource, load_questions
-from rtwi_train.models.families.base import Family
+from rtwi_train.models.families.base import Processor
 from rtwi_train.models.loading import base_model_of, four_bit, load_adapter, load_family, load_model
-from rtwi_train.models.policy import Policy, vision_parameters, without_peft
-from rtwi_train.rollout.episode import Environment
-from rtwi_train.rollout.tools import Toolbox
+from rtwi_train.models.parts import Model, vision_modules, vision_parameters, without_peft
+from rtwi_train.rollout.environment import Environment
+from rtwi_train.training.config import RunOptions
+
+Optimizers = tuple[Optimizer | None, LRScheduler | None]
 
 
-def training_questions(args: Any, given: DataSource | None) -> list[Question]:
-    if given is None and not args.data:
+def training_questions(args: RunOptions, given: DataSource | None) -> list[Question]:
+    if (source := args.data if given is None else given) is None:
         raise InputError("no training data: set `data` in the config, or pass train_dataset")
-    return load_questions(args.data if given is None else given, args.columns or (), args.skip_bad_rows)
+    return load_questions(source, args.columns or (), args.skip_bad_rows)
 
 
-def chosen_model(model: Any, args: Any) -> Any:
-    """A name, or a loaded model."""
-    adapter_base = args.adapter and base_model_of(args.adapter)
-    model = (args.model_name_or_path or adapter_base) if model is None else model
-    if model is None:
-        raise InputError("no model: set `model_name_or_path` or `adapter` in the config, or pass model")
-    return str(model) if isinstance(model, Path) else model
-
-
-def prepare_environment(model: Any, args: Any, processor: Any, tools: Iterable[str | Function]) -> Environment:
-    family = load_family(model, processor)
-    toolbox = Toolbox([*(args.tools or []), *tools], family.boxes_in_pixels)
-    default = Settings(system_prompt=family.system_prompt)
-    saved = load_settings(args.adapter, family.config.name_or_path, tool_names=toolbox.names, default=default)
-    return Environment(family, overridden(saved, vars(args)), toolbox)
-
-
-def lora_options(args: Any, given: PeftConfig | None = None) -> dict[str, Any] | None:
+def lora_options(args: RunOptions, given: PeftConfig | None = None) -> dict[str, object] | None:
     """peft's config, as far as it is known without weights. An adapter or a `given` config fixes the LoRA shape."""
-    asked = {name: value for name, value in (("r", args.lora_r), ("lora_alpha", args.lora_alpha)) if value}
     if not (config := PeftConfig.from_pretrained(args.adapter) if args.adapter else given):
-        return {"r": 16, "lora_alpha": 32} | asked if args.use_peft else None
+        return {"r": args.lora_r or 16, "lora_alpha": args.lora_alpha or 32} if args.use_peft else None
     fixed = {"lora_r": getattr(config, "r", None), "lora_alpha": getattr(config, "lora_alpha", None)}
     problem = f"{args.adapter or 'the given adapter or peft_config'} has a shape of its own, which no option can change"
     refuse_changes(fixed, {name: getattr(args, name) for name in fixed if getattr(args, name)}, problem)
     return config.to_dict()
 
 
-def prepare_policy(model: Any, args: Any, family: Family, peft_config: Any) -> Policy:
-    """The model to train, with the right parameters frozen."""
-    if isinstance(model, PeftModel) and (args.adapter or peft_config):
-        raise InputError("the model already has an adapter, so neither `adapter` nor peft_config can be given")
-    if args.adapter and peft_config:
-        raise InputError("`adapter` has a config of its own, so peft_config cannot be given")
-    lora_options(args, model.active_peft_config if isinstance(model, PeftModel) else peft_config)
-    set_seed(args.seed)
-    if isinstance(model, str):
-        # Small updates vanish in 16-bit weights, so weights that are trained stay in float32.
-        dtype = args.dtype or ("bfloat16" if args.bf16 and args.use_peft else "float32")
-        quantised = (
-            {"quantization_config": four_bit(family, dtype), "device_map": args.device} if args.load_in_4bit else {}
-        )
-        model = load_model(model, dtype, **quantised)
-    elif args.load_in_4bit:
-        raise InputError("load_in_4bit needs the model's name, not a loaded model")
-    if args.zero_stage == 3:
-        # Its loader notes renamings that it did not apply. Saving would undo them, to names that nothing loads.
-        without_peft(model)._weight_conversions = None
-    model = _make_trainable(model, args, family, peft_config)
-    if args.train_vision and not any(parameter.requires_grad for parameter in vision_parameters(model)):
-        raise InputError("train_vision is true, but this model or adapter has nothing to train in a vision tower")
-    return Policy(model, family, args.bf16 or args.fp16)
+class Setup:
+    """A run's model and conversation. Making it checks them without loading any weights, and `load` does the rest."""
+
+    def __init__(
+        self,
+        args: RunOptions,
+        model: str | Path | Model | None,
+        processor: Processor | None,
+        tools: Iterable[str | Function],
+        questions: Iterable[Question],
+    ) -> None:
+        adapter_base = args.adapter and base_model_of(args.adapter)
+        model = (args.model_name_or_path or adapter_base) if model is None else model
+        if model is None:
+            raise InputError("no model: set `model_name_or_path` or `adapter` in the config, or pass model")
+        self._args, self._model = args, str(model) if isinstance(model, Path) else model
+        family = load_family(self._model, processor)
+        family.check_questions(questions)
+        self.environment = Environment.load(family, args.adapter, [*(args.tools or []), *tools], vars(args))
+        self._backend = choose_backend(args.backend, family, self.environment.settings)
+
+    def load(self, peft_config: PeftConfig | None) -> Backend:
+        """The back end, with the model to train and the right parameters frozen."""
+        args, model, family = self._args, self._model, self.environment.family
+        if isinstance(model, PeftModel) + bool(args.adapter) + bool(peft_config) > 1:
+            raise InputError("give only one of a model that already has an adapter, `adapter` and peft_config")
+        lora_options(args, getattr(model, "active_peft_config", peft_config))
+        set_seed(args.seed)
+        if isinstance(model, str):
+            # Small updates vanish in 16-bit weights, so weights that are trained stay in float32.
+            dtype = args.dtype or ("bfloat16" if args.bf16 and args.use_peft else "float32")
+            options = {}
+            if args.load_in_4bit:
+                options = {"quantization_config": four_bit(family.config, dtype), "device_map": args.device}
+            model = load_model(model, dtype, **options)
+        elif args.load_in_4bit:
+            raise InputError("load_in_4bit needs the model's name, not a loaded model")
+        if args.zero_stage == 3:
+            # Its loader notes renamings that it did not apply. Saving would undo them, to names that nothing loads.
+            without_peft(model)._weight_conversions = None
+        model = _make_trainable(model, args, peft_config)
+        if args.train_vision and not any(parameter.requires_grad for parameter in vision_parameters(model)):
+            raise InputError("train_vision is true, but this model or adapter has nothing to train in a vision tower")
+        return self._backend(model, family)
 
 
-def _make_trainable(model: Any, args: Any, family: Family, peft_config: Any) -> Any:
+def _make_trainable(model: Model, args: RunOptions, peft_config: PeftConfig | None) -> Model:
     if isinstance(model, PeftModel):
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise InputError("the model's adapter is frozen; load it with is_trainable=True")
@@ -90,22 +96,15 @@ def _make_trainable(model: Any, args: Any, family: Family, peft_config: Any) -> 
     if args.adapter:
         return load_adapter(model, args.adapter, is_trainable=True, **options)
     if peft_config or args.use_peft:
-        return get_peft_model(model, peft_config or _lora_config(model, args, family), **options)
+        return get_peft_model(model, peft_config or _lora_config(model, args), **options)
     for parameter in vision_parameters(model):
         parameter.requires_grad_(args.train_vision)
     return model
 
 
-def _lora_config(model: Any, args: Any, family: Family) -> LoraConfig:
-    """LoRA on every linear layer of the backbone's language model, and of its vision tower if that is trained."""
-    frozen = () if args.train_vision else family.vision_modules
-    parts = {name: part for name, part in model.model.named_children() if name not in frozen}
-    leaves = {
-        name.rpartition(".")[2]
-        for part in parts.values()
-        for name, module in part.named_modules()
-        if isinstance(module, nn.Linear)
-    }
-    # These share their names with linear layers: `patch_embed.proj` is a convolution, and `layers.0` a whole block.
-    pattern = rf"model\.({'|'.join(parts)})\.(?!patch_embed|(layers|blocks)\.\d+$).*\.({'|'.join(sorted(leaves))})"
-    return LoraConfig(**lora_options(args) or {}, target_modules=pattern)
+def _lora_config(model: Model, args: RunOptions) -> LoraConfig:
+    """LoRA on every linear layer of the language model, and of the vision tower if that is trained."""
+    parts = [model.get_decoder(), *(vision_modules(model).values() if args.train_vision else ())]
+    layers = {module for part in parts for module in part.modules() if isinstance(module, nn.Linear)}
+    names = [name for name, module in model.named_modules() if module in layers]
+    return LoraConfig(**lora_options(args) or {}, target_modules=names)

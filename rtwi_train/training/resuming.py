@@ -11,7 +11,7 @@ from rtwi_train.core.errors import InputError, refuse_changes
 from rtwi_train.core.files import absolute, read_json
 from rtwi_train.core.settings import FILE_NAME as SETTINGS
 from rtwi_train.data.fingerprints import image_samples, model_digest, rows_digest
-from rtwi_train.rollout.episode import Environment
+from rtwi_train.rollout.environment import Environment
 from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS
 from rtwi_train.training.config import RunOptions
 from rtwi_train.training.demonstrations import Script
@@ -109,6 +109,8 @@ def _unrecorded_options(checkpoint: Path, state: Record) -> Record:
     """What the files of a checkpoint of the first release, which has no record, say about its run."""
     settings, config = read_json(checkpoint / SETTINGS), checkpoint / "adapter_config.json"
     lora = read_json(config) if config.exists() else None
+    if lora and isinstance(lora["target_modules"], str):  # a pattern, where new adapters have a list of names
+        settings["train_vision"] = "vis" in lora.pop("target_modules")
     steps = [entry for entry in state["log_history"] if "loss" in entry]
     rewards = {match[1] for entry in steps for key in entry if (match := re.fullmatch("rewards/(.+)/mean", key))}
     return {

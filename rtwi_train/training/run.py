@@ -18,13 +18,14 @@ from transformers.optimization import GreedyLR
 from transformers.trainer_utils import TrainOutput
 
 from rtwi_train.backends import ranks
-from rtwi_train.backends.shared_prefix.shortcuts import Shortcuts
+from rtwi_train.backends.base import Backend
 from rtwi_train.core.errors import InputError, Terminated
 from rtwi_train.core.files import occupying, read_json, write_json
 from rtwi_train.core.settings import save_settings
-from rtwi_train.rollout.episode import Environment
+from rtwi_train.rollout.environment import Environment
 from rtwi_train.training.checkpoints import DRAFTS, checkpoint_to_resume, keep_latest, saving
 from rtwi_train.training.config import RTWIConfig, RunOptions
+from rtwi_train.training.hooks import Hook
 from rtwi_train.training.ownership import STATE, publish_save, refuse_users_files
 from rtwi_train.training.resuming import RECORD, Record, record_of, refuse_changed_run
 from rtwi_train.training.termination import Termination
@@ -35,6 +36,7 @@ HYPERPARAMETERS = ("lr", "initial_lr", "weight_decay", "betas", "eps", "momentum
 class Run(Trainer):
     """Comes first among the bases of both trainers."""
 
+    backend: Backend
     environment: Environment
     args: RunOptions
     control: TrainerControl
@@ -53,6 +55,10 @@ class Run(Trainer):
         """Whether a run that resumed from this step would go on as this one does."""
         return True
 
+    @property
+    def hooks(self) -> list[Hook]:
+        return [callback for callback in self.callback_handler.callbacks if isinstance(callback, Hook)]
+
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> TrainOutput:
         """Trains, or resumes from a checkpoint: its path, `latest`, or `auto` for the latest if there is one."""
         with ExitStack() as stack:
@@ -60,6 +66,8 @@ class Run(Trainer):
                 if ranks.rank() == 0:
                     stack.enter_context(occupying(Path(self.args.output_dir), "run"))
                 resume = self._checkpoint_to_resume(resume_from_checkpoint or self.args.resume_from_checkpoint)
+                for hook in self.hooks:
+                    hook.on_load(Path(resume) if resume else None)
             stack.enter_context(self.termination.listening())
             output: TrainOutput = super().train(resume, **kwargs)
             with saving(Path(self.args.output_dir), self.args.should_save) as drafts:
@@ -81,7 +89,7 @@ class Run(Trainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         """One forward and backward pass."""
-        with Shortcuts(self.model, sampling=False):
+        with self.backend.scoring(self.model):
             return Trainer.training_step(self, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -156,6 +164,8 @@ class Run(Trainer):
         super().save_model(str(folder), _internal_call=True)
         if self.args.should_save:
             save_settings(folder, self.environment.settings, self.environment.toolbox.names)
+            for hook in self.hooks:
+                hook.on_write(folder)
 
     @torch.no_grad()
     def _check_weights(self) -> None:

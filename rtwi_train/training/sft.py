@@ -1,20 +1,23 @@
 """The cold start: supervised training on demonstrations, so that GRPO has something to reward."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from pathlib import Path
 
 import torch
+from peft import PeftConfig
 from torch import Tensor, nn
+from transformers import TrainerCallback
 from trl.trainer.utils import add_fused_lm_head
 
 from rtwi_train.backends import ranks
-from rtwi_train.backends.shared_prefix.packing import score
 from rtwi_train.core.plugins import Function
 from rtwi_train.data import DataSource
+from rtwi_train.models.families.base import Processor
+from rtwi_train.models.parts import Model
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.training.config import ColdStartConfig
 from rtwi_train.training.demonstrations import Demonstrations, load_scripts
-from rtwi_train.training.preparing import chosen_model, prepare_environment, prepare_policy
+from rtwi_train.training.preparing import Optimizers, Setup
 from rtwi_train.training.run import Run
 
 Batch = dict[str, list[Episode]]
@@ -27,29 +30,28 @@ class ColdStartTrainer(Run):
 
     def __init__(
         self,
-        model: Any = None,
+        model: str | Path | Model | None = None,
         args: ColdStartConfig | None = None,
         train_dataset: DataSource | None = None,
-        processing_class: Any = None,
-        peft_config: Any = None,
+        processing_class: Processor | None = None,
+        peft_config: PeftConfig | None = None,
         tools: Iterable[str | Function] = (),
-        callbacks: list[Any] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: Optimizers = (None, None),
     ) -> None:
         args = args or ColdStartConfig()
         with ranks.together():
             scripts = load_scripts(args, train_dataset)
-            model = chosen_model(model, args)
-            self.environment = prepare_environment(model, args, processing_class, tools)
-            self.environment.family.check_questions(script.question for script in scripts)
-        self.policy = prepare_policy(model, args, self.environment.family, peft_config)
-        add_fused_lm_head(self.policy.bare)
+            setup = Setup(args, model, processing_class, tools, (script.question for script in scripts))
+            demonstrations = Demonstrations(setup.environment, scripts)
+        self.environment, self.backend = setup.environment, setup.load(peft_config)
+        add_fused_lm_head(self.backend.bare)
         super().__init__(
-            model=self.policy.model,
+            model=self.backend.model,
             args=args,
             data_collator=_collate,
-            train_dataset=Demonstrations(self.environment, scripts),
-            processing_class=self.policy.family.processor,
+            train_dataset=demonstrations,
+            processing_class=self.backend.family.processor,
             callbacks=callbacks,
             optimizers=optimizers,
         )
@@ -64,8 +66,8 @@ class ColdStartTrainer(Run):
         # The mean over ranks, because their gradients are averaged.
         return taken, self.accelerator.gather(torch.tensor([float(tokens)], device=device)).mean()
 
-    def compute_loss(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor, **kwargs: Any) -> Tensor:
-        logps, _ = score(self.policy, model, inputs["episodes"])
+    def compute_loss(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor, **kwargs: object) -> Tensor:
+        logps, _ = self.backend.score(inputs["episodes"], model)
         return self.check_finite(-logps.sum() / num_items_in_batch)
 
 

@@ -85,6 +85,7 @@ class Experiment:
             "test questions": questions_digest(questions_for(config, self.test_source(0))),
             "budget": self.budget,
             **{name: value for name, value in config.to_dict().items() if name not in (*SET_FOR_EACH_RUN, "run_name")},
+            **{"lora_r": config.lora_r or 16, "lora_alpha": config.lora_alpha or 32},  # unset is the same as these
         }
 
 

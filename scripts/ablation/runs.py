@@ -26,6 +26,7 @@ from rtwi_train.core.files import (
     refuse_foreign,
     write_json,
 )
+from rtwi_train.core.sampling import SamplerOptions
 from rtwi_train.core.settings import Settings
 from rtwi_train.data import Origin
 from rtwi_train.demo.progress import train_and_save
@@ -33,7 +34,6 @@ from rtwi_train.demo.toy import Toy
 from rtwi_train.evaluation.folder import TRACES, check_folder
 from rtwi_train.evaluation.run import Candidate, evaluate
 from rtwi_train.grading.judge import judge_for
-from rtwi_train.rollout.sampler import SamplerOptions
 from rtwi_train.rtwi.voting import VoteOptions
 from rtwi_train.training.grpo import RTWITrainer
 

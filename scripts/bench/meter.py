@@ -12,6 +12,7 @@ from transformers import PrinterCallback, TrainerCallback
 
 from bench.workload import Workload, dtype_name
 from rtwi_train.models.loading import load_model
+from rtwi_train.models.parts import vision_modules
 
 PHASES = ("rollout_vision", "rollout", "update_vision", "update")  # vision: image processor, tower
 
@@ -31,9 +32,9 @@ def peak_megabytes() -> int:
 def lora_model(work: Workload) -> Any:
     """With B not zero, so that every gradient says something."""
     model = load_model(work.model, dtype_name())
-    frozen = ("lm_head", *(() if work.train_vision else work.family.vision_modules))
+    frozen = ("lm_head", *(() if work.train_vision else vision_modules(model)))
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    targets = [name for name in linear if set(name.split(".")).isdisjoint(frozen)]
+    targets = [name for name in linear if not name.startswith(frozen)]
     torch.manual_seed(0)
     model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=targets))
     for name, parameter in model.named_parameters():
@@ -74,8 +75,7 @@ class Meter(TrainerCallback):
         self._work, self._phase, self._since = work, "update", now()
         self._seconds: dict[str, float] = defaultdict(float)
         self._gradient: Any = 0
-        for name in work.family.vision_modules:
-            tower = getattr(model.get_base_model().model, name)
+        for tower in vision_modules(model).values():
             tower.forward = self._as_vision(tower.forward)
         images = type(work.family.processor.image_processor)
         images.__call__ = self._as_vision(images.__call__)

@@ -1,19 +1,19 @@
 """rtwi-train's side. Only the choice of tokens is forced: they are still drawn and measured."""
 
 import json
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from bench.meter import Meter, grpo_options, lora_model, now, peak_megabytes, shared_options
 from bench.workload import Workload
 from rtwi_train import ColdStartConfig, ColdStartTrainer, RTWIConfig, RTWITrainer
-from rtwi_train.backends.shared_prefix.engine import LocalEngine, Row
+from rtwi_train.backends.base import Request, Watch
 from rtwi_train.cli import main
-from rtwi_train.core.trace import read_traces
+from rtwi_train.core.trace_files import read_traces
+from rtwi_train.rollout.episode import Episode
 
 
 def grpo(work: Workload, **options: Any) -> dict[str, Any]:
@@ -61,13 +61,10 @@ def evaluation(work: Workload) -> dict[str, Any]:
 
 
 def _force_scripts(work: Workload) -> None:
-    draw, script = LocalEngine.draw, cache(work.script)
+    request, script = Episode.request, cache(work.script)
 
-    def forced(engine: LocalEngine, logits: Tensor, rows: list[Row]) -> Tensor:
-        draw(engine, logits, rows)
-        turns = [script(int(trace.qid), trace.idx)[len(trace.turns)] for trace in (row.episode.trace for row in rows)]
-        return torch.tensor(
-            [turn[len(row.sample.ids)] for turn, row in zip(turns, rows, strict=True)], device=logits.device
-        )
+    def forced(episode: Episode, watch: Watch | None = None) -> Request:
+        trace = episode.trace
+        return replace(request(episode, watch), script=script(int(trace.qid), trace.idx)[len(trace.turns)])
 
-    LocalEngine.draw = forced  # type: ignore[method-assign, assignment]
+    Episode.request = forced  # type: ignore[method-assign, assignment]

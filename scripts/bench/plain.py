@@ -8,7 +8,7 @@ from bench import ours
 from bench.meter import lora_model
 from bench.stock import stock_inputs, stock_processor
 from bench.workload import Workload, dtype_name
-from rtwi_train.core.trace import read_traces
+from rtwi_train.core.trace_files import read_traces
 
 
 def errors(work: Workload) -> dict[str, float]:

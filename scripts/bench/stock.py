@@ -19,10 +19,12 @@ from bench.meter import Meter, grpo_options, lora_model, now, peak_megabytes, sh
 from bench.workload import QUESTION, Workload, dtype_name
 from rtwi_train import grade
 from rtwi_train.backends.sampling import Sample
+from rtwi_train.data.images import question_image
 from rtwi_train.models.families.base import message, text_part
 from rtwi_train.models.families.smolvlm import SmolVLM
 from rtwi_train.models.loading import load_model
 from rtwi_train.rollout import zoom
+from rtwi_train.rollout.environment import SourceImage
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.training.demonstrations import Demonstrations, Script
 
@@ -112,7 +114,7 @@ def evaluation(work: Workload, micro_batch: int) -> dict[str, Any]:
     model = load_model(work.model, dtype_name(), device_map="cuda" if torch.cuda.is_available() else "cpu")
     processor, end = stock_processor(work), work.family.end_of_turn_id
     for question in work.asked()[work.batch : -work.batch]:
-        episodes = work.environment.pose(question).episodes(0, work.group_size)
+        episodes = work.begin(question)
         for turns in zip(*(work.script(int(question.id), idx) for idx in range(work.group_size)), strict=True):
             inputs = {name: value.to(model.device) for name, value in stock_inputs(processor, episodes, "left").items()}
             raw: list[Tensor] = []
@@ -131,21 +133,21 @@ def evaluation(work: Workload, micro_batch: int) -> dict[str, Any]:
 
 def _grpo_trainer(work: Workload, micro_batch: int) -> Any:
     asked, environment = work.asked(), work.environment
-    gallery = lru_cache(2 * work.batch)(lambda number: environment.gallery(asked[number]))
+    source = lru_cache(2 * work.batch)(lambda number: SourceImage(environment, question_image(asked[number])))
 
     class Zoom:
         def reset(self, number: int, **_: Any) -> None:
             self.number, self.turn = number, 0
 
         def image_zoom_in_tool(self, bbox_2d: list[float], label: str = "", img_idx: int = 0) -> list[dict[str, Any]]:
-            own = gallery(self.number)
-            return [{"type": "image", "image": own.picture(zoom.image_zoom_in_tool(own.views, bbox_2d)).image}]
+            own = source(self.number)
+            return [{"type": "image", "image": own.picture(zoom.image_zoom_in_tool([own.view], bbox_2d)).image}]
 
         image_zoom_in_tool.__doc__ = zoom.image_zoom_in_tool.__doc__
         del image_zoom_in_tool.__annotations__["return"]  # it would go into the prompt
 
     def with_prompts(rows: dict[str, list[int]]) -> dict[str, Any]:
-        images = [{"type": "image", "image": gallery(number).overviews[0].image} for number in rows["number"]]
+        images = [{"type": "image", "image": source(number).overview.image} for number in rows["number"]]
         system = message("system", text_part(work.settings.system_prompt))
         return {**rows, "prompt": [[system, message("user", image, text_part(QUESTION))] for image in images]}
 

@@ -18,9 +18,10 @@ from rtwi_train.core.question import Question
 from rtwi_train.core.settings import SYSTEM_PROMPT, Settings
 from rtwi_train.demo.tiny import tiny_qwen3_vl
 from rtwi_train.models.families.base import Family
-from rtwi_train.models.families.qwen3_vl import Qwen3VL
+from rtwi_train.models.families.qwen import Qwen3VL
 from rtwi_train.models.loading import has_fast_bfloat16, load_family
-from rtwi_train.rollout.episode import Environment, Episode
+from rtwi_train.rollout.environment import Environment
+from rtwi_train.rollout.episode import Episode
 from rtwi_train.rollout.tools import Toolbox
 
 _TEXT = (
@@ -140,8 +141,12 @@ class Workload:
             turns.append(rng.choices(letters, k=0 if warming else max(length - len(ending), 0)) + ending)
         return turns
 
+    def begin(self, question: Question) -> list[Episode]:
+        prompt = self.environment.prompt(question)
+        return [Episode(prompt, idx) for idx in range(self.group_size)]
+
     def episodes(self, number: int) -> list[Episode]:
-        episodes = self.environment.pose(self.asked()[number]).episodes(0, self.group_size)
+        episodes = self.begin(self.asked()[number])
         for episode in episodes:
             for turn in self.script(number, episode.trace.idx):
                 episode.take_turn(Sample(turn))

@@ -7,26 +7,27 @@ from hypothesis import strategies as st
 from transformers import AutoModelForImageTextToText
 
 import tiny
-from rtwi_train.backends.sampling import Sampling, draw, measure
+from rtwi_train.backends.sampling import draw, measure
 from rtwi_train.backends.shared_prefix.cache import SharedCache
-from rtwi_train.backends.shared_prefix.packing import score
+from rtwi_train.core.sampling import Sampling
 
 NO_BAN = torch.tensor([], dtype=torch.long)
 
 
 @pytest.mark.parametrize("at_once", [8192, 1])
-def test_sampler_trainer_and_plain_model_agree_over_turns_with_crops(any_folder, tmp_path, monkeypatch, at_once):
+def test_sampler_trainer_and_plain_model_agree_over_turns_with_crops(
+    any_folder, tmp_path, monkeypatch, at_once, branches
+):
     monkeypatch.setattr("rtwi_train.backends.shared_prefix.cache.SPARE_TOKENS", 1)
     monkeypatch.setattr("rtwi_train.backends.shared_prefix.engine.TOKENS_AT_ONCE", at_once)
     trainer = tiny.scripted_trainer(any_folder, tmp_path)
-    groups = tiny.sample(
-        trainer.policy, trainer.environment, tiny.questions(3), 4, Sampling(0.5), engine=tiny.ForcedEngine
-    )
+    with tiny.forced(trainer.environment.family):
+        groups = tiny.sample(trainer.backend, trainer.environment, tiny.questions(3), 4, Sampling(0.5))
     episodes = [episode for group in groups for episode in group]
     assert [len(episode.trace.turns) for episode in episodes] == [1, 2, 3, 2] * 3
 
     sampled = torch.tensor([value for episode in episodes for value in episode.trace.logprob])
-    torch.testing.assert_close(sampled, score(trainer.policy, trainer.model, episodes)[0], rtol=1e-4, atol=0)
+    torch.testing.assert_close(sampled, tiny.logps(trainer, episodes), rtol=1e-4, atol=0)
     for episode in episodes:
         logps = tiny.plain_logits(trainer.model, trainer.processing_class, episode).detach().log_softmax(-1)
         ranked = logps.sort(descending=True).values
@@ -41,28 +42,29 @@ def test_sampler_trainer_and_plain_model_agree_over_turns_with_crops(any_folder,
 
 def test_each_image_is_encoded_once_and_each_token_read_once(folder, tmp_path, monkeypatch):
     trainer = tiny.scripted_trainer(folder, tmp_path)
-    family, encoded, read = trainer.policy.family, [], []
+    family, encoded, read = trainer.backend.family, [], []
     encode = family.encode
     monkeypatch.setattr(family, "encode", lambda model, new: encoded.extend(new) or encode(model, new))
     trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
     (question,) = tiny.questions(1)
     # In waves of four, which read the prompt no more often than one wave would.
-    groups = tiny.sample(trainer.policy, trainer.environment, [question] * 2, 8, batch_size=4, engine=tiny.ForcedEngine)
+    with tiny.forced(family):
+        groups = tiny.sample(trainer.backend, trainer.environment, [question] * 2, 8, batch_size=4)
     assert sum(read) == sum(len(group[0].prompt) - 1 + sum(len(each.suffix) for each in group) for group in groups)
-    score(trainer.policy, trainer.model, groups[0] + groups[1])
+    tiny.logps(trainer, groups[0] + groups[1])
     assert len(encoded) == 1 + 3  # the overview and three different crops, though 20 images were shown
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 64])
 def test_free_sampling_matches_the_plain_model_in_any_batch(folder, batch_size):
-    policy, environment = tiny.load(folder, max_turn_tokens=12)
+    backend, environment = tiny.load(folder, max_turn_tokens=12)
     plain = AutoModelForImageTextToText.from_pretrained(folder)
     torch.manual_seed(0)
-    groups = tiny.sample(policy, environment, tiny.questions(2), 3, batch_size=batch_size)
+    groups = tiny.sample(backend, environment, tiny.questions(2), 3, batch_size=batch_size)
     assert [(each.trace.qid, each.trace.idx) for each in groups[1]] == [("q1", 0), ("q1", 1), ("q1", 2)]
     assert len({tuple(episode.trace.token_ids) for group in groups for episode in group}) == 6
     for episode in groups[0] + groups[1]:
-        expected = tiny.plain_logps(plain, policy.family.processor, episode).detach()
+        expected = tiny.plain_logps(plain, backend.family.processor, episode).detach()
         torch.testing.assert_close(torch.tensor(episode.trace.logprob), expected, rtol=1e-4, atol=0)
 
 
@@ -108,23 +110,26 @@ def test_the_cache_attends_as_each_row_would_alone(prompt_lengths, size, rng):
 
 
 def test_a_trace_with_many_crops_waits_and_does_not_widen_the_cache_of_all(folders, monkeypatch):
-    class Engine(tiny.ForcedEngine):
-        def script(self, idx):
-            calls = [tiny.call(family, bbox_2d=[n, 0, 1000, 1000]) for n in range(0, 80, 10)]
-            return ["\n".join(calls), "\\boxed{A}"] if idx == 0 else ["ab" * 200]
+    def script(idx):
+        calls = [tiny.call(family, bbox_2d=[n, 0, 1000, 1000]) for n in range(0, 80, 10)]
+        return ["\n".join(calls), "\\boxed{A}"] if idx == 0 else ["ab" * 200]
 
-        def draw(self, logits, rows):
-            sizes.append(self._cache._own[0][0, :, 0, :, :, 0].numel())
-            return super().draw(logits, rows)
+    def measured(cache, rows):
+        attend = decode(cache, rows)
+        sizes.append(cache._own[0][0, :, 0, :, :, 0].numel())
+        return attend
 
     monkeypatch.setattr("rtwi_train.backends.shared_prefix.cache.FREE_BYTES", 0)
     large = dict.fromkeys(("crop_min_pixels", "crop_max_pixels"), 448**2)
-    (policy, environment), sizes = tiny.load(folders["qwen"], max_completion_length=9000, **large), []
-    family = policy.family
-    [group] = tiny.sample(policy, environment, tiny.questions(1), 8, engine=Engine)
+    (backend, environment), sizes = tiny.load(folders["qwen"], max_completion_length=9000, **large), []
+    family = backend.family
+    decode = SharedCache.decode
+    monkeypatch.setattr(SharedCache, "decode", measured)
+    with tiny.forced(family, script):
+        [group] = tiny.sample(backend, environment, tiny.questions(1), 8)
     assert len(group[0].sampled) < 400 and len(group[0].suffix) > 1600
     assert max(sizes) < 8 * (1.25 * 401 + 64)
-    expected = tiny.plain_logps(policy.model, family.processor, group[0])
+    expected = tiny.plain_logps(backend.model, family.processor, group[0])
     torch.testing.assert_close(torch.tensor(group[0].trace.logprob), expected, rtol=1e-4, atol=0)
 
 
@@ -141,11 +146,11 @@ def test_a_large_bias_in_the_keys_does_not_swamp_bfloat16_scores():
 
 
 def test_placeholders_are_never_sampled_however_likely(folder):
-    policy, environment = tiny.load(folder, max_turn_tokens=10)
-    config = policy.model.config
+    backend, environment = tiny.load(folder, max_turn_tokens=10)
+    config = backend.model.config
     wanted = torch.tensor([config.image_token_id, getattr(config, "video_token_id", config.image_token_id)])
-    policy.model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, wanted, 50.0))
-    [group] = tiny.sample(policy, environment, tiny.questions(1), 4)
+    backend.model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, wanted, 50.0))
+    [group] = tiny.sample(backend, environment, tiny.questions(1), 4)
     for episode in group:
         assert not set(episode.trace.token_ids) & set(wanted.tolist())
         assert max(episode.trace.logprob) < -40  # measured before the ban
@@ -174,8 +179,8 @@ def test_draws_follow_the_distribution_and_measures_ignore_it(sampling, expected
 def test_bfloat16_autocast_stays_near_float32(folder, tmp_path):
     trainer = tiny.scripted_trainer(folder, tmp_path, max_turn_tokens=6)
     with torch.autocast("cpu", torch.bfloat16):
-        [group] = tiny.sample(trainer.policy, trainer.environment, tiny.questions(1), 2)
-        packed, _ = score(trainer.policy, trainer.model, group)
+        [group] = tiny.sample(trainer.backend, trainer.environment, tiny.questions(1), 2)
+        packed = tiny.logps(trainer, group)
     packed.sum().backward()
     exact = torch.cat([tiny.plain_logps(trainer.model, trainer.processing_class, episode) for episode in group])
     torch.testing.assert_close(packed, exact, rtol=0, atol=0.1)

@@ -9,15 +9,14 @@ from transformers import AutoModelForImageTextToText
 
 import tiny
 from rtwi_train import RTWIConfig
-from rtwi_train.backends.shared_prefix.packing import CPU_TILE_TOKENS, score, split_by_tokens
+from rtwi_train.backends.shared_prefix.packing import split_by_tokens
 from rtwi_train.models.segment import Segment
 
 
 @pytest.mark.parametrize("train_vision", [False, True], ids=["frozen-vision", "trained-vision"])
 @pytest.mark.parametrize("checkpointing", ["off", "on"])
-def test_packed_pass_equals_plain_passes(any_folder, tmp_path, checkpointing, train_vision, monkeypatch):
+def test_packed_pass_equals_plain_passes(any_folder, tmp_path, checkpointing, train_vision):
     folder = any_folder
-    monkeypatch.setattr("rtwi_train.backends.shared_prefix.attention.QUERY_BLOCK", 16)
     trainer = tiny.scripted_trainer(folder, tmp_path, train_vision=train_vision)
     trainer.model.save_pretrained(tmp_path)
     plain = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(folder), tmp_path, is_trainable=True)
@@ -29,7 +28,7 @@ def test_packed_pass_equals_plain_passes(any_folder, tmp_path, checkpointing, tr
     episodes = [episode for group in trainer.sample_groups(tiny.questions(3)) for episode in group]
     assert len({picture.image.size for episode in episodes for picture in episode.suffix.pictures}) > 1
 
-    ours, _ = score(trainer.policy, trainer.model.train(), episodes)
+    ours = trainer.backend.score(episodes, trainer.model.train()).logps
     theirs = torch.cat([tiny.plain_logps(plain, trainer.processing_class, episode) for episode in episodes])
     weights = torch.randn(len(ours), generator=torch.Generator().manual_seed(0))
     for logps in (ours, theirs):
@@ -41,16 +40,19 @@ def test_packed_pass_equals_plain_passes(any_folder, tmp_path, checkpointing, tr
     tiny.assert_close(tiny.gradients(trainer.model), tiny.gradients(plain))
 
 
-@pytest.mark.parametrize("tile", [CPU_TILE_TOKENS, 16])
+@pytest.mark.parametrize("tile", [128, 16])
 def test_the_update_never_holds_logits_for_all_tokens(tmp_path, monkeypatch, tile):
-    monkeypatch.setattr("rtwi_train.backends.shared_prefix.packing.CPU_TILE_TOKENS", tile)
+    monkeypatch.setattr("rtwi_train.backends.shared_prefix.cpu.LOGIT_TILE_TOKENS", tile)
     vocabulary, (model, processor) = 150_000, tiny.qwen()
     model.resize_token_embeddings(vocabulary, mean_resizing=False)
     args = RTWIConfig(output_dir=str(tmp_path), **tiny.SETTINGS, **tiny.STEP)
     trainer = tiny.ScriptedTrainer(model, args, tiny.questions(2), processor)
     episodes = trainer.sample_groups(tiny.questions(1))[0]
-    with torch.profiler.profile(profile_memory=True, record_shapes=True) as profile:
-        score(trainer.policy, trainer.model, episodes)[0].sum().backward()
+    with (
+        torch.profiler.profile(profile_memory=True, record_shapes=True) as profile,
+        trainer.backend.scoring(trainer.model),
+    ):
+        tiny.logps(trainer, episodes).sum().backward()
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     tokens = sum(len(episode.sampled) for episode in episodes)
     assert 0 < largest < 4 * vocabulary * tokens / 2
@@ -59,11 +61,11 @@ def test_the_update_never_holds_logits_for_all_tokens(tmp_path, monkeypatch, til
 
 
 def test_without_a_layout_the_model_is_unchanged(folder):
-    policy, _ = tiny.load(folder)
+    backend, _ = tiny.load(folder)
     ids, mask = torch.arange(12).view(2, 6), torch.tensor([[1] * 6, [0, 0, 1, 1, 1, 1]])
     ours, theirs = (
         model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=6, do_sample=False)
-        for model in (policy.model, AutoModelForImageTextToText.from_pretrained(folder))
+        for model in (backend.model, AutoModelForImageTextToText.from_pretrained(folder))
     )
     assert torch.equal(ours, theirs)
 

@@ -17,13 +17,12 @@ from transformers import AutoModelForImageTextToText, TrainerCallback
 import tiny
 from launching import ROOT, free_port
 from rtwi_train import InputError, RTWIConfig, RTWITrainer
-from rtwi_train.backends.sampling import Sampling
 from rtwi_train.backends.vllm.server import VLLMServer
 from rtwi_train.cli import main
-from rtwi_train.core.trace import read_traces
+from rtwi_train.core.trace_files import read_traces
 from rtwi_train.data import load_questions
 from rtwi_train.models.loading import load_family
-from rtwi_train.rollout.loop import Plan, roll_out
+from rtwi_train.rollout.plans import Plan
 from vllm_stand_in import StandIn
 
 pytestmark = pytest.mark.slow
@@ -76,7 +75,7 @@ def logged(trainer, name):
 def test_logprobs_and_entropies_are_the_models_over_turns_with_crops(server, learner, tmp_path):
     trainer = trainer_on(server, learner, tmp_path, lora_alpha=8, crop_min_pixels=256**2, crop_max_pixels=384**2)
     tiny.wake_lora(trainer.model, 0.02)
-    with closing(trainer.rollouts), trainer.rollouts.current():
+    with closing(trainer.served), trainer.sampling("test"):
         episodes = [episode for group in trainer.sample_groups(trainer.task.questions) for episode in group]
     assert sum(episode.trace.zoomed and len(episode.trace.turns) > 1 for episode in episodes) >= 4
     assert len({tuple(episode.trace.token_ids) for episode in episodes}) > 4
@@ -165,10 +164,9 @@ def test_aborts_stop_the_real_servers_work_and_prompts_hit_its_cache(real_server
         min_pixels=512**2,
         max_pixels=512**2,
     )
-    trainer.policy.family.stop_ids = set()  # left alone, each turn would run to its limit
+    trainer.backend.family.stop_ids = set()  # left alone, each turn would run to its limit
     before = counter("generation_tokens_total"), counter("prefix_cache_hits_total")
-    engine = trainer.rollouts.engine(Sampling())
-    [group] = roll_out(engine, trainer.environment, trainer.task.questions[:1], 4, lambda: AbortsAtOnce(4))
+    [group] = trainer.sampler.sample(trainer.task.questions[:1], 4, lambda: AbortsAtOnce(4))
     time.sleep(3)
     assert [episode.trace.stop_reason for episode in group] == ["aborted"] * 4
     assert counter("num_requests_running") == 0

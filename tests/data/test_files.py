@@ -10,7 +10,7 @@ from PIL import Image
 
 from rtwi_train import InputError
 from rtwi_train.cli import main
-from rtwi_train.core.trace import read_groups, read_traces, write_traces
+from rtwi_train.core.trace_files import read_groups, read_traces, write_traces
 from rtwi_train.data import load_questions
 from rtwi_train.data.images import image_size, load_image, question_image
 from traces import make_trace
@@ -131,9 +131,9 @@ def test_traces_survive_a_round_trip(tmp_path):
     [
         ({"qid": 0}, "line 2: a trace needs idx, pred_answer"),
         ({**TRACE, "version": 2}, "line 2: trace format 2"),
-        ({**TRACE, "idx": "1"}, "line 2: idx cannot be"),
-        ({**TRACE, "entropy": [0.1, None]}, "line 2: entropy must be"),
-        ({**TRACE, "entropy": [0.1, float("nan")]}, "line 2: entropy must be"),
+        ({**TRACE, "idx": "1"}, "line 2: idx cannot hold"),
+        ({**TRACE, "entropy": [0.1, None]}, "line 2: entropy cannot hold"),
+        ({**TRACE, "entropy": [0.1, float("nan")]}, "line 2: entropy cannot hold"),
         ({**TRACE, "turn_boundaries": [[0, 2]]}, "line 2: turn .* within 2 tokens"),
         ({**TRACE, "turn_boundaries": []}, "line 2: turn_boundaries is empty"),
         (json.dumps(TRACE)[:-9], "line 2: not JSON"),

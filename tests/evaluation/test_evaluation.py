@@ -20,19 +20,23 @@ from PIL import Image
 
 import tiny
 from rtwi_train import InputError, Reasoner
-from rtwi_train.backends.shared_prefix import engine as local
+from rtwi_train.backends import local
+from rtwi_train.backends.base import Request
 from rtwi_train.cli import main
-from rtwi_train.core.trace import read_groups, read_traces, write_traces
+from rtwi_train.core.sampling import SamplerOptions
+from rtwi_train.core.trace_files import read_groups, read_traces, write_traces
 from rtwi_train.data import load_questions
 from rtwi_train.data.images import question_image
 from rtwi_train.evaluation.export import export_mixed
-from rtwi_train.evaluation.live import LivePlan
+from rtwi_train.evaluation.model import EvaluatedModel
 from rtwi_train.evaluation.run import Candidate, evaluate
 from rtwi_train.grading.judge import Judge
 from rtwi_train.metrics.tally import Tally
-from rtwi_train.models.loading import load_family, load_model
-from rtwi_train.rollout.sampler import Sampler, SamplerOptions
+from rtwi_train.models.loading import load_model
+from rtwi_train.rollout.episode import Episode
+from rtwi_train.rollout.plans import LivePlan
 from rtwi_train.rtwi.voting import Ballot, VoteOptions, vote
+from traces import changed
 
 TRACES = Path("out/traces.jsonl")
 
@@ -64,37 +68,36 @@ def refusal(arguments, capsys):
 @pytest.mark.parametrize(("wave", "batch_size"), [(1, 3), (3, 64), (8, 5)])
 def test_a_live_run_decides_as_a_replay_of_whole_traces_does(learner, monkeypatch, wave, batch_size):
     """Whole traces are sampled first. The live run is then made to draw the same tokens, for as long as it goes on."""
-    sampler = Sampler(str(learner / "model"), [], SamplerOptions(batch_size, wave))
-    questions, settings = load_questions(learner / "questions.jsonl"), sampler.settings(None)
+    model = EvaluatedModel(str(learner / "model"), [], SamplerOptions(batch_size, wave))
+    questions, environment = load_questions(learner / "questions.jsonl"), model.environment(None)
     online = VoteOptions("online", budget=16, warmup=4, consensus=0.7)
+    model.use(None)
     torch.manual_seed(0)
-    whole = {
-        group[0].qid: group for group in sampler.sample(questions, None, settings, replace(online, mode="offline"))
-    }
+    whole = {group[0].qid: group for group in model.sample(questions, environment, replace(online, mode="offline"))}
+    add, added = Request.add, []
 
-    queue = []
+    def recorded(request, token, measures, tempered):
+        trace, at = request.transcript.trace, len(request.transcript.sampled) + len(request.sample.ids)
+        added.append(token)
+        add(request, token, [whole[trace.qid][trace.idx].entropy[at], *measures[1:]], tempered)
 
-    def recorded(self, logits, rows):
-        places = [(row.episode.trace, len(row.episode.sampled) + len(row.sample.ids)) for row in rows]
-        places = [(whole[trace.qid][trace.idx], at) for trace, at in places]
-        queue.append([[trace.entropy[at]] * 5 for trace, at in places])
-        return torch.tensor([trace.token_ids[at] for trace, at in places])
+    def scripted(episode, watch):
+        script = whole[episode.trace.qid][episode.trace.idx].token_ids[len(episode.sampled) :]
+        return replace(request(episode, watch), script=script)
 
-    monkeypatch.setattr(local.LocalEngine, "draw", recorded)
-    monkeypatch.setattr(local, "measure", lambda *_: torch.tensor(queue[-1], dtype=torch.float64))
-    live = list(sampler.sample(questions, None, settings, online))
+    request = Episode.request
+    monkeypatch.setattr(Episode, "request", scripted)
+    monkeypatch.setattr(Request, "add", recorded)
+    live = list(model.sample(questions, environment, online))
 
     for group in live:
         ours, replayed = (vote("rtwi", list(map(Ballot, traces)), online) for traces in (group, whole[group[0].qid]))
         assert (ours.answer, ours.tokens, ours.dropped) == (replayed.answer, replayed.tokens, replayed.dropped)
         assert ours.tokens == sum(len(trace.entropy) for trace in group)  # nothing was sampled after an abort
     traces = [trace for group in live for trace in group]
-    assert any(
-        trace.stop_reason == "aborted" and trace.token_ids[-1] not in load_family(sampler.model_name).stop_ids
-        for trace in traces
-    )
+    assert any(trace.stop_reason == "aborted" and trace.token_ids[-1] not in model.family.stop_ids for trace in traces)
     assert len(live) == 4 and len(traces) < 4 * 16
-    assert sum(map(len, queue)) == sum(len(trace.entropy) + trace.discarded_tokens for trace in traces)
+    assert len(added) == sum(len(trace.entropy) + trace.discarded_tokens for trace in traces)
 
 
 def test_traces_after_the_consensus_are_discarded_and_counted(folders):
@@ -191,7 +194,9 @@ def test_every_checkpoint_is_evaluated_on_one_copy_of_the_base(command, learner,
     trainer = tiny.scripted_trainer(str(learner / "model"), "run", max_steps=10, save_strategy="steps", save_steps=5)
     trainer.train()
     loads = []
-    monkeypatch.setattr("rtwi_train.rollout.sampler.load_model", lambda *a, **k: loads.append(a) or load_model(*a, **k))
+    monkeypatch.setattr(
+        "rtwi_train.evaluation.model.load_model", lambda *a, **k: loads.append(a) or load_model(*a, **k)
+    )
     main([*command, "--checkpoints", "run", "--budget", "1", "--max-turn-tokens", "4"])
     assert (list(summary()), len(loads)) == (["base", "run/checkpoint-5", "run/checkpoint-10"], 1)
 
@@ -208,7 +213,7 @@ def test_mixed_questions_are_exported_as_a_training_file(command):
     command[command.index("--data") + 1] = source = "signs:count=30,size=640"
     main([*command, "--budget", "2"])
     traces = [
-        replace(
+        changed(
             trace,
             pred_answer="AB"[trace.idx * (int(trace.qid.split("-")[-1]) % 3 == 1)],
             ground_truth="A",
@@ -241,13 +246,15 @@ def test_owed_verdicts_give_bounds_and_fail_until_they_are_given(command, learne
     low, high = right / 16, (right + owed) / 16
     assert summary()["base"]["ungraded"] == owed > 0 and not Path("mixed.jsonl").exists()
     assert summary()["base"]["bounds"]["pass@1"] == [low, high] and "pass@1" not in summary()["base"]
+    for output in ([], ["--json"], ["--jsonl"], ["--by-category"]):
+        assert "the judge failed on" in refusal(["vote", str(TRACES), *output], capsys)
     Path("out/report.html").unlink()
     assert f"pass@1 is {low:.1%} to {high:.1%}" in refusal(["report", "out"], capsys)
     assert f"<td>{100 * low:.1f} to {100 * high:.1f}</td>" in Path("out/report.html").read_text()
     judge_server.interfere = lambda candidate: None
     main(command)
     assert (summary()["base"]["ungraded"], summary()["base"]["pass@1"]) == (0, high)
-    assert list(read_traces(TRACES)) == [replace(t, verdict="right") if t.answer == "A" else t for t in first]
+    assert list(read_traces(TRACES)) == [changed(t, verdict="right") if t.answer == "A" else t for t in first]
 
 
 def test_asking(learner, tmp_path, capsys):
@@ -291,7 +298,7 @@ FOREIGN = {
 def test_files_of_the_user_are_refused_before_any_work(command, capsys, monkeypatch, holds_a_run):
     command += ["--budget", "1"]
     main(command) if holds_a_run else Path("out").mkdir()
-    monkeypatch.setattr(Sampler, "use", None)
+    monkeypatch.setattr(EvaluatedModel, "use", None)
     for name, text in FOREIGN.items():
         shutil.copytree("out", folder := Path(f"with-{name}"))
         (folder / name).write_text(text)

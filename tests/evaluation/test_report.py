@@ -9,7 +9,8 @@ from playwright.sync_api import expect, sync_playwright
 
 import tiny
 from rtwi_train.cli import main
-from rtwi_train.core.trace import Turn, write_traces
+from rtwi_train.core.trace import Turn
+from rtwi_train.core.trace_files import write_traces
 from rtwi_train.data import Origin
 from traces import make_trace
 
@@ -51,7 +52,7 @@ def folder(tmp_path):
         for qid, answer in (("q0", "A"), ("q1", HOSTILE)):
             traces = [make_trace([0.0, 2.0 + n / 10], [0.1], answer=answer, idx=n, qid=qid) for n in range(3)]
             for trace in traces:
-                trace.question = trace.model = trace.category = HOSTILE
+                trace.asked, trace.provenance.model = replace(trace.asked, question=HOSTILE, category=HOSTILE), HOSTILE
                 trace.turns[0] = Turn("🔍" + HOSTILE, [1, len(HOSTILE)], boxes=[[64, 0, 128, 64]], errors=[HOSTILE])
             write_traces(file, traces)
     return tmp_path

@@ -14,7 +14,7 @@ TRUTH = "The man wears a red hat."
 
 
 def answering(*answers):
-    return [replace(make_trace([0.1], answer=answer, idx=n), ground_truth=TRUTH) for n, answer in enumerate(answers)]
+    return [make_trace([0.1], answer=answer, idx=n, ground_truth=TRUTH) for n, answer in enumerate(answers)]
 
 
 def test_each_distinct_answer_is_asked_once(judge_server, monkeypatch):
@@ -149,6 +149,20 @@ def test_the_judge_gives_the_reward_and_a_dead_one_stops_the_run(judge_server, f
     alive.train()
     assert alive.state.log_history[0]["rewards/correctness/mean"] == 0.5
     judge_server.interfere = lambda candidate: 503
-    with pytest.raises(InputError, match="no verdict for 5 batches"):
+    with pytest.raises(InputError, match=r"judge failed.* for 5 batches"):
         dead.train()
     assert [entry["judge/failure_rate"] for entry in dead.state.log_history] == [1] * 4
+
+
+def test_a_failed_verdict_gives_its_whole_group_no_advantage_and_no_biased_figure(judge_server, folders, tmp_path):
+    """The exact matches need no judge. Compared with the unanswered trace alone, they would be paid."""
+    questions = [replace(question, answer="A", free_text=True) for question in tiny.questions(2)]
+    options = {**tiny.SETTINGS, **tiny.STEP, "judge_url": judge_server.url, "judge_model": "any"}
+    trainer = tiny.ScriptedTrainer(folders["qwen"], RTWIConfig(output_dir=str(tmp_path), **options), questions)
+    trainer.task.judge.grade = lambda traces: [
+        setattr(t.scoring, "verdict", "failed") for t in traces if t.answer == "B"
+    ]
+    tiny.wake_lora(trainer.model)
+    assert not any(change.any() for change in tiny.update_of(trainer).values())
+    log = trainer.state.log_history[0]
+    assert log["judge/failure_rate"] == 1 and not log.keys() & {"reward", "rewards/correctness/mean", "auroc/leap"}

@@ -15,7 +15,7 @@ import tiny
 from launching import ROOT, finish, free_port, launch, launcher, start, stop
 from on_ranks import UPDATES, weights
 from rtwi_train.cli import main
-from rtwi_train.core.trace import read_groups
+from rtwi_train.core.trace_files import read_groups
 from vllm_stand_in import StandIn
 
 pytestmark = [pytest.mark.slow, pytest.mark.distributed]

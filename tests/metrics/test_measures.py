@@ -49,7 +49,7 @@ def test_paired_intervals_cover_the_truth(count, copies):
 
 
 def looking_at(*boxes):
-    return replace(make_trace([0]), turns=[Turn("", boxes=list(boxes))], gold_boxes=[[0, 0, 10, 10], [50, 50, 60, 60]])
+    return replace(make_trace([0], gold_boxes=[[0, 0, 10, 10], [50, 50, 60, 60]]), turns=[Turn("", boxes=list(boxes))])
 
 
 def test_cue_measures_by_hand():

@@ -1,8 +1,12 @@
 """Rendering, calls, crops and limits."""
 
+import asyncio
 import re
 from dataclasses import replace
+from decimal import Decimal
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,10 +17,12 @@ from transformers import GPT2Config
 import tiny
 from rtwi_train import InputError
 from rtwi_train.backends.sampling import Sample
-from rtwi_train.models.families.base import fit_grid
+from rtwi_train.models.families.base import Call, fit_grid
 from rtwi_train.models.loading import load_family
+from rtwi_train.rollout.episode import Episode
 from rtwi_train.rollout.tools import Toolbox
 from rtwi_train.rollout.zoom import View, box_for_call, image_zoom_in_tool
+from rtwi_train.rtwi.rewards import Scores
 
 
 def begin(folder, tools=(), question=None, **settings):
@@ -83,17 +89,17 @@ def test_a_template_that_drops_a_tools_image_is_refused(folders):
 
 
 def test_small_smolvlm_pictures_have_as_many_features_as_placeholders(folders):
-    policy, _ = tiny.load(folders["smol"])
+    backend, _ = tiny.load(folders["smol"])
     limits = [(32 * 32, 1), (64 * 64, 4), (128 * 128, 20), (32 * 32, 1)]
-    pictures = [policy.family.picture(tiny.noise(200, 200, n), 1, most) for n, (most, _) in enumerate(limits)]
-    batches = policy.family.batches(pictures)
+    pictures = [backend.family.picture(tiny.noise(200, 200, n), 1, most) for n, (most, _) in enumerate(limits)]
+    batches = backend._batches(pictures)
     assert [len(batch) for batch in batches] == [2, 2]
-    encoded = [each for batch in batches for each in policy.family.encode(policy.model.model, batch)]
+    encoded = [each for batch in batches for each in backend.family.encode(backend.model.model, batch)]
     together = dict(zip(batches[0] + batches[1], encoded, strict=True))
     for picture, (_, count) in zip(pictures, limits, strict=True):
         (features,) = together[picture]
         assert len(features) == picture.placeholder.count("<image>") == count
-        torch.testing.assert_close(features, policy.family.encode(policy.model.model, [picture])[0][0])
+        torch.testing.assert_close(features, backend.family.encode(backend.model.model, [picture])[0][0])
 
 
 def test_sampled_ids_are_kept_even_if_the_tokenizer_would_spell_them_otherwise(folder):
@@ -212,8 +218,8 @@ def test_stop_reasons(folder):
 
 
 def test_no_token_limit_cuts_an_image(folder):
-    policy, environment = tiny.load(folder)
-    family, image_id, outcomes = policy.family, policy.model.config.image_token_id, set()
+    backend, environment = tiny.load(folder)
+    family, image_id, outcomes = backend.family, backend.model.config.image_token_id, set()
     call = tiny.call(family, bbox_2d=[0, 0, 900, 900])
     for limit in range(len(tiny.turn_ids(family, call)), 110):
         limited = replace(environment, settings=replace(environment.settings, max_completion_length=limit))
@@ -228,9 +234,9 @@ def test_no_token_limit_cuts_an_image(folder):
 
 
 def test_the_models_context_is_a_limit_too(folder):
-    policy, environment = tiny.load(folder)
-    policy.family.context_length = len(tiny.begin(environment, tiny.questions(1), 1)[0][0].prompt) + 3
-    [group] = tiny.sample(policy, environment, tiny.questions(1), 4)
+    backend, environment = tiny.load(folder)
+    backend.family.context_length = len(tiny.begin(environment, tiny.questions(1), 1)[0][0].prompt) + 3
+    [group] = tiny.sample(backend, environment, tiny.questions(1), 4)
     assert max(len(episode.suffix) for episode in group) == 3
     with pytest.raises(InputError, match="'q0': its prompt has"):
         tiny.begin(environment, [replace(tiny.questions(1)[0], question="x y " * 20)], 1)
@@ -273,6 +279,65 @@ def test_a_users_tool_is_described_and_its_image_can_be_zoomed(folder):
         Toolbox([lambda words: words])
 
 
+def test_an_image_from_a_users_tool_counts_as_tool_use(folder):
+    episode, family = begin(folder, [flip])
+    for reply in (tiny.call(family, "flip", img_idx=0), "\\boxed{A}"):
+        tiny.say(episode, family, reply)
+    assert episode.trace.zoomed and not episode.trace.turns[0].boxes
+    assert Scores.of(episode.trace, 4).mining < 0
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(
+    ("result", "texts", "images"),
+    [
+        (("A cat.", tiny.noise(40, 40)), ["A cat."], 1),
+        ([tiny.noise(40, 40), np.zeros((40, 40, 3), np.uint8)], [], 2),
+        ((1, "é", None), ['[1, "é", null]'], 0),
+        (
+            {"found": True, "box": np.arange(2), "sum": Decimal("1.50")},
+            ['{"found": true, "box": [0, 1], "sum": "1.50"}'],
+            0,
+        ),
+        (object(), ["Error: a tool must return text, images or JSON data, not object"], 0),
+    ],
+    ids=["text and image", "images", "tuple", "dict", "object"],
+)
+def test_no_result_of_a_tool_is_shown_as_pythons_repr(result, texts, images, is_async):
+    def look() -> object:
+        """Look."""
+        return result
+
+    async def wait() -> object:
+        """Wait."""
+        await asyncio.sleep(0)
+        return result
+
+    async def in_a_notebook():  # where an event loop is running already
+        return Toolbox([look, wait]).run([Call("wait" if is_async else "look", {}, (0, 0))], [])
+
+    shown = asyncio.run(in_a_notebook())
+    assert [str(part) for part in shown if not isinstance(part, View)] == texts and len(shown) == len(texts) + images
+
+
+@pytest.mark.parametrize("name", tiny.BACKENDS)
+def test_a_turn_that_runs_on_into_the_next_keeps_its_call(folder, name, tmp_path):
+    trainer = tiny.scripted_trainer(folder, tmp_path, backend=name)
+    family, request = trainer.environment.family, Episode.request
+    turns = [tiny.turn_ids(family, text) for text in (tiny.call(family, bbox_2d=[0, 0, 500, 500]), "\\boxed{A}")]
+    runs_on = [*turns[0][:-1], family.tokens.special["<|im_start|>"]]
+
+    def scripted(episode, watch):
+        script = [runs_on + turns[1], turns[1]] if episode.trace.idx else turns
+        return replace(request(episode, watch), script=script[len(episode.trace.turns)])
+
+    with mock.patch.object(Episode, "request", scripted):
+        [[tidy, ran_on]] = tiny.sample(trainer.backend, trainer.environment, tiny.questions(1), 2)
+    assert ran_on.trace.token_ids == runs_on + turns[1] and ran_on.trace.zoomed and ran_on.trace.answer == "A"
+    assert ran_on.suffix.ids == tidy.suffix.ids  # it goes on to read a well-formed conversation
+    torch.testing.assert_close(torch.tensor(ran_on.trace.logprob), tiny.logps(trainer, [ran_on]), rtol=1e-4, atol=0)
+
+
 sides = st.integers(1, 9000)
 corners = st.lists(st.integers(0, 1000), min_size=2, max_size=2, unique=True).map(sorted)
 
@@ -302,13 +367,13 @@ def test_sizes_are_those_of_qwens_own_resizing():
 
 
 def test_a_thin_crop_runs(folder):
-    policy, _ = tiny.load(folder)
-    picture = policy.family.picture(tiny.noise(9000, 2), 64 * 64, 512 * 512)
-    [(features, *_)] = policy.family.encode(policy.model.model, [picture])
-    assert len(features) == picture.placeholder.count(policy.family.processor.image_token)
+    backend, _ = tiny.load(folder)
+    picture = backend.family.picture(tiny.noise(9000, 2), 64 * 64, 512 * 512)
+    [(features, *_)] = backend.family.encode(backend.model.model, [picture])
+    assert len(features) == picture.placeholder.count(backend.family.processor.image_token)
 
 
-def test_an_unknown_family_lists_the_known_ones(tmp_path):
+def test_a_model_of_another_kind_is_refused(tmp_path):
     GPT2Config().save_pretrained(tmp_path)
-    with pytest.raises(InputError, match=r"'gpt2' are not supported.*Qwen3-VL.*SmolVLM"):
+    with pytest.raises(InputError, match=r"of type 'gpt2'. A model must be.*ImageTextToText.*llama"):
         load_family(str(tmp_path))

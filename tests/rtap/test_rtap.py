@@ -14,10 +14,11 @@ from transformers import AutoModelForCausalLM
 import tiny
 from launching import ROOT, launch
 from rtwi_train import InputError, Question, Reasoner, RTAPConfig, RTAPTrainer
-from rtwi_train.backends.shared_prefix.packing import score
 from rtwi_train.cli import main
-from rtwi_train.rollout.cycles import FOLLOW_UP, INSTRUCTION, count_cycles, count_oops, cycles_of
+from rtwi_train.metrics.measures import count_oops
+from rtwi_train.rollout.dialogue import FOLLOW_UP, INSTRUCTION, Cycles
 from rtwi_train.rtap.confidence import examples_of
+from rtwi_train.rtap.cycles import CutAfterRight, cycles_of
 from rtwi_train.rtap.rewards import reliability_confidences, rtap_terms
 from rtwi_train.rtwi.rewards import Reward
 from rtwi_train.training.demonstrations import Demonstrations, Script
@@ -32,7 +33,7 @@ def environment(folders):
 
 
 def play(environment, replies, truth="A", training=False):
-    environment = replace(environment, cuts_after_right=training)
+    environment = replace(environment, dialogue=CutAfterRight(1, 4)) if training else environment
     [[episode]] = tiny.begin(environment, [Question("q", None, "Where?", truth, OPTIONS)], 1)
     for reply in replies:
         if tiny.say(episode, environment.family, reply) is None:
@@ -45,8 +46,8 @@ def cycles(letters):
 
 
 def reward_of(trace, confidences):
-    trace.confidences = confidences
-    Reward(RTAPConfig().term_weights, "none", own_terms=rtap_terms(0.55, 1000)).assign([trace])
+    trace.scoring.confidences = confidences
+    Reward(RTAPConfig().term_weights, "none", user_terms=rtap_terms(0.55, 1000)).assign([trace])
     return trace.reward
 
 
@@ -65,11 +66,11 @@ def reward_of(trace, confidences):
 )
 def test_how_cycles_end(environment, replies, training, expected):
     trace = play(environment, replies, training=training).trace
-    assert (trace.answer, trace.stop_reason, count_cycles(trace)) == expected
+    assert (trace.answer, trace.stop_reason, trace.cycles) == expected
 
 
 def test_cycles_have_the_tokens_of_the_chat_template_and_can_be_prescribed(environment):
-    prompted = replace(environment, settings=replace(environment.settings, min_cycles=2, describe_tools=True))
+    prompted = replace(environment, settings=replace(environment.settings, describe_tools=True), dialogue=Cycles(2, 4))
     episode, tokenizer = play(prompted, ["\\boxed{B}", "Oops, wait. \\boxed{A}"]), environment.family.processor
     texts = [
         f"Look. {INSTRUCTION}",
@@ -129,7 +130,7 @@ def test_a_text_model_is_sampled_and_scored_as_a_plain_pass_would(folders, tmp_p
     trainer.model.save_pretrained(tmp_path)
     plain = AutoModelForCausalLM.from_pretrained(tmp_path)
     expected = torch.cat([tiny.plain_logps(plain, None, episode) for episode in episodes])
-    torch.testing.assert_close(score(trainer.policy, trainer.model, episodes)[0], expected, rtol=1e-4, atol=0)
+    torch.testing.assert_close(tiny.logps(trainer, episodes), expected, rtol=1e-4, atol=0)
     drawn = torch.tensor([value for episode in episodes[:8] for value in episode.trace.logprob])
     torch.testing.assert_close(drawn, expected[: len(drawn)], rtol=1e-4, atol=0)
 
@@ -137,11 +138,11 @@ def test_a_text_model_is_sampled_and_scored_as_a_plain_pass_would(folders, tmp_p
 def test_the_generator_sees_one_cycle_learns_balanced_and_leaves_the_policy_alone(folders, tmp_path):
     trainer = tiny.rtap_trainer(folders["qwen"], tmp_path, confidence_learning_rate=0.01, train_vision=True)
     generator, [group] = trainer.generator, trainer.sample_groups(tiny.questions(1))
-    examples = [example for episode in group for example in examples_of(episode, trainer.policy.family.tokens)]
-    spelt = [trainer.policy.family.tokens.decode(each.suffix.ids) for each in examples]
+    examples = [example for episode in group for example in examples_of(episode, trainer.backend.family.tokens)]
+    spelt = [trainer.backend.family.tokens.decode(each.suffix.ids) for each in examples]
     assert [text.rpartition("\\boxed{")[2] for text in spelt] == [letter + "}" for letter in "ABACBA"]
     assert [len(each.suffix.pictures) for each in examples] == [0, 0, 1, 0, 1, 0]
-    before = tiny.trainable(trainer.model), score(trainer.policy, trainer.model, group)[0]
+    before = tiny.trainable(trainer.model), tiny.logps(trainer, group)
     for _ in range(30):
         generator.learn(examples)
     assert all((rating > 0.5) == each.right for rating, each in zip(generator.rate(examples), examples, strict=True))
@@ -151,7 +152,7 @@ def test_the_generator_sees_one_cycle_learns_balanced_and_leaves_the_policy_alon
     right, wrong = generator.rate(examples[:2])
     assert generator.learn(uneven) == pytest.approx(-(math.log(right) + math.log(1 - wrong)) / 2, rel=1e-2)
     tiny.assert_close(tiny.trainable(trainer.model), before[0], 0)
-    assert torch.equal(score(trainer.policy, trainer.model, group)[0], before[1])
+    assert torch.equal(tiny.logps(trainer, group), before[1])
     assert all(each.grad is None for each in trainer.model.parameters())
 
 
@@ -178,7 +179,7 @@ def test_demonstrations_have_up_to_three_cycles_and_end_right(folders):
     _, environment = tiny.load(folders["qwen"], max_cycles=4)
     asked = [replace(tiny.questions(1)[0], id=str(n), options=OPTIONS) for n in range(30)]
     traces = [episode.trace for episode in Demonstrations(environment, [Script(each) for each in asked])]
-    assert {count_cycles(trace) for trace in traces} == {1, 2, 3} and {trace.answer for trace in traces} == {"A"}
+    assert {trace.cycles for trace in traces} == {1, 2, 3} and {trace.answer for trace in traces} == {"A"}
     assert [count_oops(trace) for trace in traces] == [
         sum(not each.right for each in cycles_of(trace)) for trace in traces
     ]

@@ -105,13 +105,13 @@ def test_bonuses_are_bounded_and_only_for_right_traces(group):
         assert all(0 <= value <= right for value, right in zip(terms[name], terms["correctness"], strict=True))
 
 
-def test_own_terms_are_weighted_and_checked():
+def test_user_terms_are_weighted_and_checked():
     group = [make_trace([0.1] * 4), make_trace([0.1] * 2)]
-    reward = Reward({**DEFAULT_WEIGHTS, "length": -0.5}, own_terms={"length": lambda g: [len(t.entropy) for t in g]})
+    reward = Reward({**DEFAULT_WEIGHTS, "length": -0.5}, user_terms={"length": lambda g: [len(t.entropy) for t in g]})
     assert advantages(group, reward) == [-0.5, 0.5]
     for bad in ([1.0], [1.0, math.nan], [1.0, None], None):
         with pytest.raises(InputError, match="length must return one finite number"):
-            replace(reward, own_terms={"length": lambda _, bad=bad: bad}).assign(group)
+            replace(reward, user_terms={"length": lambda _, bad=bad: bad}).assign(group)
 
 
 @given(groups)

@@ -18,7 +18,7 @@ from ablation.arms import ARMS
 from ablation.curves import mean_curve
 from ablation.results import measure
 from ablation.tables import AUROCS, difference_rows, mean_interval
-from rtwi_train.core.trace import write_traces
+from rtwi_train.core.trace_files import write_traces
 from rtwi_train.demo.toy import Toy
 from traces import make_trace
 

@@ -40,9 +40,9 @@ def test_the_meter_gives_each_second_to_its_phase_and_leaves_out_the_warm_up(mon
             spend(1)
 
     images, tower = ImageProcessor(), SimpleNamespace(forward=lambda: spend(2))
-    family = SimpleNamespace(vision_modules=["visual"], processor=SimpleNamespace(image_processor=images))
-    model = SimpleNamespace(get_base_model=lambda: SimpleNamespace(model=SimpleNamespace(visual=tower)))
-    timer = meter.Meter(SimpleNamespace(family=family, iterations=1, repeats=2), model)
+    family = SimpleNamespace(processor=SimpleNamespace(image_processor=images))
+    monkeypatch.setattr(meter, "vision_modules", lambda model: {"visual": tower})
+    timer = meter.Meter(SimpleNamespace(family=family, iterations=1, repeats=2), None)
     sample = timer.as_rollout(lambda: (images(), tower.forward(), spend(10)))
     for step, update_seconds in enumerate([1000, 20, 40], 1):
         sample()

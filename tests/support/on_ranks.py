@@ -140,7 +140,7 @@ def main(mode, root, out, server):
     results["reward"] = failure(trainer)
     trainer = sampling("nan")
     if dist.get_rank() == 1:
-        trainer.policy.model.get_decoder().norm.register_forward_hook(
+        trainer.backend.model.get_decoder().norm.register_forward_hook(
             lambda module, _, x: x * (torch.nan if module.training else 1)
         )
     results["nan"] = failure(trainer)

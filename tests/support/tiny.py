@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from importlib.resources import files
+from unittest import mock
 
 import numpy as np
 import torch
@@ -23,19 +24,20 @@ from transformers import (
 )
 
 from rtwi_train import ColdStartConfig, ColdStartTrainer, Question, RTAPConfig, RTAPTrainer, RTWIConfig, RTWITrainer
-from rtwi_train.backends.sampling import Sample, Sampling
-from rtwi_train.backends.shared_prefix.engine import LocalEngine
-from rtwi_train.core.settings import Settings
+from rtwi_train.backends.plain import PlainBackend
+from rtwi_train.backends.sampling import Sample
+from rtwi_train.backends.shared_prefix.backend import SharedPrefixBackend
+from rtwi_train.core.sampling import Sampling
 from rtwi_train.demo.tiny import tiny_qwen3_vl, train_bpe
-from rtwi_train.models.families.qwen3_vl import Qwen3VL
-from rtwi_train.models.families.smolvlm import SmolVLM
+from rtwi_train.models.families.qwen import Qwen, Qwen3VL
 from rtwi_train.models.loading import load_family, load_model
-from rtwi_train.models.policy import Policy
-from rtwi_train.rollout.episode import Environment
-from rtwi_train.rollout.loop import roll_out
-from rtwi_train.rollout.tools import Toolbox
+from rtwi_train.rollout.environment import Environment
+from rtwi_train.rollout.episode import Episode
+from rtwi_train.rollout.sampler import Sampler
 
-TEXTS = [family.write_zooms([[0, 0, 500, 500]]) for family in (Qwen3VL, SmolVLM)] + ["What is it? \\boxed{A}"]
+BACKENDS = {"shared_prefix": SharedPrefixBackend, "plain": PlainBackend}
+TEXTS = [Qwen3VL.write_zooms([[0, 0, 500, 500]]), 'image_zoom_in_tool {"bbox_2d": [0, 0, 500, 500]}']
+TEXTS.append("What is it? \\boxed{A}")
 QWEN_TEXTS = [text.replace("<tool_call>", "").replace("</tool_call>", "") for text in TEXTS]
 SETTINGS = {
     "system_prompt": "Look.",
@@ -92,6 +94,7 @@ def smol():
     special = ["<|im_start|>", "<pad>", "<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>"]
     bpe = train_bpe(TEXTS[1:], special + tiles)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<end_of_utterance>", pad_token="<pad>")
+    tokenizer.bos_token = "<|im_start|>"
     images = Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
     template = (files("trl") / "chat_templates" / "smolvlm.jinja").read_text()
     processor = Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template)
@@ -135,17 +138,19 @@ def text_questions(count):
     return [{"question": question.question, "answer": "A", "id": question.id} for question in questions(count)]
 
 
-def load(folder, tools=(), **settings):
-    policy = Policy(load_model(folder, "float32").requires_grad_(False), load_family(folder))
-    return policy, Environment(
-        policy.family, Settings(**{**SETTINGS, **settings}), Toolbox(tools, policy.family.boxes_in_pixels)
-    )
+def load(folder, tools=(), backend="shared_prefix", **settings):
+    family = load_family(folder)
+    model = load_model(folder, "float32").requires_grad_(False)
+    return BACKENDS[backend](model, family), Environment.load(family, None, tools, SETTINGS | settings)
 
 
 def call(family, name="image_zoom_in_tool", **arguments):
-    if isinstance(family, SmolVLM):
-        return f"{name} {json.dumps(arguments)}"
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    if isinstance(family, Qwen):
+        return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    if family.name == "qwen3_5":
+        parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+        return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+    return f"{name} {json.dumps(arguments)}"
 
 
 def turn_ids(family, text):
@@ -176,7 +181,7 @@ def scripts(family):
 
 
 def begin(environment, asked, size):
-    return [environment.pose(question).episodes(0, size) for question in asked]
+    return [[Episode(prompt, idx) for idx in range(size)] for prompt in map(environment.prompt, asked)]
 
 
 def scripted_groups(environment, asked, unanimous=()):
@@ -189,23 +194,24 @@ def scripted_groups(environment, asked, unanimous=()):
     return groups
 
 
-class ForcedEngine(LocalEngine):
-    """The real engine, made to draw the scripted tokens, which it measures as it would any."""
+def forced(family, script=None):
+    """Inside, the real engines draw scripted turns, which they measure as they would any. `script` takes an idx."""
+    request, script = Episode.request, script or (lambda idx: scripts(family)[idx % 4])
 
-    def script(self, idx):
-        return scripts(self._policy.family)[idx % 4]
+    def scripted(episode, watch=None):
+        text = script(episode.trace.idx)[len(episode.trace.turns)]
+        return replace(request(episode, watch), script=turn_ids(family, text))
 
-    def draw(self, logits, rows):
-        family = self._policy.family
-        texts = [self.script(row.episode.trace.idx)[len(row.episode.trace.turns)] for row in rows]
-        return torch.tensor(
-            [turn_ids(family, text)[len(row.sample.ids)] for row, text in zip(rows, texts, strict=True)]
-        )
+    return mock.patch.object(Episode, "request", scripted)
 
 
-def sample(policy, environment, asked, size, sampling=None, batch_size=64, engine=LocalEngine):
-    groups = roll_out(engine(policy, sampling or Sampling(), batch_size), environment, asked, size)
+def sample(backend, environment, asked, size, sampling=None, batch_size=64):
+    groups = Sampler(environment, backend.engine, sampling or Sampling(), batch_size).sample(asked, size)
     return sorted(groups, key=lambda group: group[0].trace.qid)
+
+
+def logps(trainer, episodes):
+    return trainer.backend.score(episodes, trainer.model).logps
 
 
 class ScriptedTrainer(RTWITrainer):
@@ -248,8 +254,8 @@ class ScriptedRTAPTrainer(RTAPTrainer):
     """On fixed cycles: right at once; wrong, then right with a crop; wrong twice; right, and asking for more."""
 
     def sample_groups(self, asked):
-        family, groups = self.environment.family, begin(replace(self.environment, cuts_after_right=True), asked, 4)
-        zoom = [call(family, bbox_2d=[0, 0, 500, 500])] if family.vision_modules else []
+        family, groups = self.environment.family, begin(self.sampler.environment, asked, 4)
+        zoom = [call(family, bbox_2d=[0, 0, 500, 500])] if family.reads_images else []
         a, b, c = (f"\\boxed{{{letter}}}" for letter in "ABC")
         for group in groups:
             replies = [[a], [b + "<again>", *zoom, a], [c + " <again>", *zoom, b], [a + "<again>"]]

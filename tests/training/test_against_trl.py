@@ -72,7 +72,9 @@ def test_default_step(any_folder, tmp_path):
 @pytest.mark.parametrize("loss_type", LOSS_UNITS)
 def test_every_loss_split_or_not(folders, tmp_path, loss_type):
     """Two updates on one batch, so that the second has ratios to clip. One group is unanimous, and skipped."""
-    options = {"num_iterations": 2, "max_steps": 2, "per_device_train_batch_size": 12, "epsilon": 0.02}
+    options = {"num_iterations": 2, "max_steps": 2, "per_device_train_batch_size": 12}
+    if loss_type not in ("sapo", "vespo", "cispo"):
+        options["epsilon"] = 0.02
     if loss_type == "luspo":
         options |= {"importance_sampling_level": "sequence", "learning_rate": 0.01}
     budgets = (100_000, 200, 1)

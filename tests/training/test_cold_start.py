@@ -6,7 +6,8 @@ from transformers import AutoModelForImageTextToText
 
 import tiny
 from rtwi_train import ColdStartConfig, ColdStartTrainer, InputError
-from rtwi_train.core.trace import write_traces
+from rtwi_train.core.trace_files import write_traces
+from traces import changed
 
 STEP = {name: value for name, value in tiny.STEP.items() if name not in ("num_generations", "shuffle_dataset")}
 
@@ -44,7 +45,7 @@ def test_right_traces_replay_token_for_token(folder, tmp_path):
     [group] = tiny.scripted_groups(environment, tiny.questions(1))
     group[3].trace.pred_answer = "A"  # right, but with a failed call
     with (tmp_path / "traces.jsonl").open("w") as file:
-        write_traces(file, [*(episode.trace for episode in group), replace(group[0].trace, control="no-tool")])
+        write_traces(file, [*(episode.trace for episode in group), changed(group[0].trace, control="no-tool")])
     replayed = cold_start(folder, tmp_path, tiny.questions(1), traces=str(tmp_path / "traces.jsonl")).train_dataset
     assert len(replayed) == 2
     for ours, original in ((replayed[0], group[0]), (replayed[1], group[2])):

@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 from dataclasses import dataclass, fields
@@ -193,3 +194,8 @@ def test_weights_beyond_the_guarantee_warn():
 def test_bad_data_is_refused_before_the_model_is_looked_for():
     with pytest.raises(InputError, match="= 2 questions, and the data has 1"):
         RTWITrainer("/no/model", RTWIConfig(per_device_train_batch_size=16), tiny.questions(1))
+
+
+def test_the_pickled_config_holds_the_names_of_the_users_functions(tmp_path):
+    args = RTWIConfig(output_dir=str(tmp_path), reward_terms=[lambda group: [0], "mine:term"])
+    assert pickle.loads(pickle.dumps(args)).reward_terms == ["<lambda>", "mine:term"]

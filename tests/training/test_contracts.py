@@ -3,6 +3,7 @@
 import inspect
 import re
 
+import numpy as np
 import torch
 from transformers import Trainer
 from trl import GRPOTrainer
@@ -12,7 +13,7 @@ from rtwi_train.models.segment import Segment
 
 
 def test_trls_loss_reads_only_the_inputs_that_we_give_or_never_need():
-    """training/grpo.py builds these inputs, and sends its episodes through `images`."""
+    """training/trl_adapter.py builds these inputs, and sends its episodes through `images`."""
     source = inspect.getsource(GRPOTrainer._compute_loss)
     ours = {"prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "advantages", "num_items_in_batch"}
     ours |= {"images", "old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"}
@@ -23,7 +24,7 @@ def test_trls_loss_reads_only_the_inputs_that_we_give_or_never_need():
 
 
 def test_trls_loss_talks_to_other_ranks_only_for_its_metrics():
-    """training/grpo.py keeps `gather` and `reduce` local. The rest belongs to options that are refused."""
+    """training/trl_adapter.py keeps `gather` and `reduce` local. The rest belongs to options that are refused."""
     used = set(re.findall(r"self\.accelerator\.(\w+)", inspect.getsource(GRPOTrainer._compute_loss)))
     assert used == {"gather", "reduce", "gather_for_metrics", "sync_gradients", "num_processes", "device"}
 
@@ -43,7 +44,7 @@ def test_the_scheduler_is_created_before_a_checkpoint_is_loaded_into_it():
 
 
 def test_the_training_step_that_we_call_for_each_pass_leaves_the_loss_unscaled():
-    """training/grpo.py and training/sft.py scale their own losses."""
+    """training/trl_adapter.py and training/sft.py scale their own losses."""
     assert GRPOTrainer.loss_is_scaled_for_ga is True
     source = inspect.getsource(Trainer.training_step)
     assert "self.loss_is_scaled_for_ga" in source
@@ -51,11 +52,11 @@ def test_the_training_step_that_we_call_for_each_pass_leaves_the_loss_unscaled()
 
 
 def test_every_text_layer_gets_the_layout_and_no_mask_is_built(folder):
-    """models/attention.py and models/policy.py."""
-    policy, _ = tiny.load(folder)
+    """backends/shared_prefix/attention.py and backend.py."""
+    backend, _ = tiny.load(folder)
     layers, masks = [], []
     attention = next(
-        module for name, module in policy.model.named_modules() if name.endswith("model.layers.0.self_attn")
+        module for name, module in backend.model.named_modules() if name.endswith("model.layers.0.self_attn")
     )
     attention.register_forward_pre_hook(lambda _, __, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True)
 
@@ -64,7 +65,7 @@ def test_every_text_layer_gets_the_layout_and_no_mask_is_built(folder):
         return torch.zeros_like(query)
 
     tokens = Segment([1, 2, 3, 4, 5])
-    output = policy.forward(policy.model, tokens, policy.family.positions(tokens, 0)[0], attend, read=[4, 4, 0])
+    output = backend.forward(backend.model, tokens, backend.family.positions(tokens, 0)[0], attend, np.array([4, 4, 0]))
     assert layers == [(0, 5, 5), (1, 5, 5)]
     assert masks[0].numel() == 1
     assert output.logits.shape[:2] == (1, 3)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import tiny
 from rtwi_train import ColdStartConfig, ColdStartTrainer, InputError, RTWIConfig, RTWITrainer
 from rtwi_train.cli import main
-from rtwi_train.core.trace import write_traces
+from rtwi_train.core.trace_files import write_traces
 from rtwi_train.data.fingerprints import model_digest
 from rtwi_train.training.dry_run import describe_run
 from rtwi_train.training.ownership import MANIFEST

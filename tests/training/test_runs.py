@@ -11,7 +11,7 @@ import tiny
 from rtwi_train import InputError
 from rtwi_train.cli import main
 from rtwi_train.core.settings import Settings, load_settings, save_settings
-from rtwi_train.core.trace import read_traces
+from rtwi_train.core.trace_files import read_traces
 from tiny import sampling_trainer
 
 
@@ -163,7 +163,7 @@ def test_dynamic_sampling_refills_unanimous_groups_up_to_its_bound(folders, tmp_
     assert asked[-1] == "q5" and len(asked) == len(set(asked))
     assert (log["unanimous_groups"], log["refilled_groups"]) == (0.5, 0.5)  # of the first draw
     direct = tiny.scripted_trainer(folders["qwen"], tmp_path)
-    direct.task.questions = tiny.questions(6)[::5]
+    direct.task.questions[:] = tiny.questions(6)[::5]
     tiny.assert_close(update, tiny.update_of(direct))
     _, log, asked = run([f"q{n}" for n in range(1, 6)], 2)
     assert (len(asked), log["refilled_groups"]) == (2 + 2, 0)

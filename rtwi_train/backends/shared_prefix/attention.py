@@ -6,35 +6,44 @@ with the same keywords but whatever attention is installed then. Without a layou
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.utils import ModelOutput
 
 NAME = "rtwi_shared_prefix"
-QUERY_BLOCK = 256
 
 # (layer, query, key, value, scale) -> output. Tensors are [tokens, heads, head size].
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
 
+class Span(NamedTuple):
+    """Indices of a run of queries, and of its keys: some context that it sees whole, then itself, seen causally."""
+
+    queries: np.ndarray
+    keys: np.ndarray
+
+
 class Layout:
     """How to read one packed sequence. Not a dataclass, so that distributed wrappers pass it on untouched."""
 
-    def __init__(self, attend: Attend, read: Tensor | None, encode: Callable[[nn.Module], Any] | None) -> None:
+    def __init__(
+        self, attend: Attend, read: Tensor | None = None, encode: Callable[[nn.Module], ModelOutput] | None = None
+    ) -> None:
         self.attend = attend
         self.read = read  # the tokens whose hidden states reach the output head; None for all
         self.encode = encode  # gives the image features, from the backbone
-        self.rotation: tuple[Tensor, ...] = ()  # what one `PackedLayer` works out for all
+        self.rotation: tuple[Tensor, ...] = ()  # the rotary tables, which the first `PackedLayer` prepares for all
 
     def attention(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, wanted: Tensor | None = None
     ) -> Tensor:
-        """For all tokens, or for those `wanted`, which are in order."""
+        """The output at all tokens, or at the sorted indices `wanted`."""
         # Under autocast, norms, the rotary embedding and 4-bit layers may each leave theirs in float32.
         dtype = compute_dtype(value)
         operands = layer, query.to(dtype), key.to(dtype), value.to(dtype), scale
@@ -45,12 +54,12 @@ class Layout:
 
 
 class Spans:
-    """Runs of queries, each with its own keys: some context that it sees whole, then itself, seen causally.
+    """An `Attend` for a sequence that is cut into spans.
 
     Spans of one shape go through SDPA together, so nothing is padded and no trace is scored against another.
     """
 
-    def __init__(self, spans: Sequence[tuple[np.ndarray, np.ndarray]], device: torch.device) -> None:
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self._spans, by_shape = spans, defaultdict(list)
         for queries, keys in spans:
             by_shape[len(queries), len(keys)].append((queries, keys))
@@ -62,17 +71,17 @@ class Spans:
         self._unsort = self._queries.argsort()
 
     def only(self, tokens: Tensor) -> "Spans | None":
-        """A span for each run of these tokens, unless their copies of the keys would take too much memory."""
+        """Attention for these queries alone. None if they form so many runs that copying each one's keys costs more."""
         wanted, runs = np.isin(np.arange(len(self._queries)), tokens.cpu().numpy()), []
         for queries, keys in self._spans:
             edges = np.flatnonzero(np.diff(wanted[queries], prepend=False, append=False))
             context = len(keys) - len(queries)
-            runs += [(queries[start:end], keys[: context + end]) for start, end in edges.reshape(-1, 2)]
+            runs += [Span(queries[start:end], keys[: context + end]) for start, end in edges.reshape(-1, 2)]
         return Spans(runs, tokens.device) if sum(len(keys) for _, keys in runs) <= 2 * len(self._keys) else None
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         # One gather, then a split: the backward pass of a gather for each shape would cost a whole sequence each.
-        queries = query.index_select(0, self._queries).split([count * own for count, own, _ in self._shapes])
+        queries = query.index_select(0, self._queries).split([count * length for count, length, _ in self._shapes])
         key_counts = [count * seen for count, _, seen in self._shapes]
         keys, values = (states.index_select(0, self._keys).split(key_counts) for states in (key, value))
         outputs = []
@@ -83,22 +92,18 @@ class Spans:
 
 
 def compute_dtype(operand: Tensor) -> torch.dtype:
+    """Autocast's dtype if it is on, else the operand's."""
     device = operand.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else operand.dtype
 
 
 def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """The queries are the last of the keys' tokens. Tensors are [batch, heads, tokens, head size]."""
-    end, outputs = key.size(2) - query.size(2), []
-    # After a context, the CPU's kernel works through what is masked too, so it gets the queries in blocks.
-    for block in query.chunk(max(query.size(2) // QUERY_BLOCK, 1), 2) if end and query.is_cpu else [query]:
-        end += block.size(2)
-        seen, mask = (key[:, :, :end], value[:, :, :end]), causal_lower_right(block.size(2), end)
-        outputs.append(scaled_dot_product_attention(block, *seen, mask, scale=scale, enable_gqa=True))
-    return torch.cat(outputs, 2) if outputs[1:] else outputs[0]
+    mask = causal_lower_right(query.size(2), key.size(2))
+    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
 
 
-def install(model: Any) -> None:
+def install(model: PreTrainedModel) -> None:
     """Teach a transformers model the `layout` keyword."""
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
@@ -110,7 +115,13 @@ def install(model: Any) -> None:
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, layout: Layout | None = None, **kwargs: Any
+    module: PreTrainedModel,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    layout: Layout | None = None,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if layout is None:
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **kwargs)
@@ -118,13 +129,17 @@ def _attention(
     return layout.attention(module.layer_idx, q, k, v, kwargs["scaling"])[None], None
 
 
-def _add_image_features(backbone: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _add_image_features(
+    backbone: nn.Module, args: tuple[object, ...], kwargs: dict[str, Any]
+) -> tuple[object, dict[str, Any]]:
     # Done inside the forward pass, where autocast and the distributed wrappers apply to the vision tower too.
     if (layout := kwargs.get("layout")) and layout.encode:
         kwargs = {**kwargs, "mm_encoder_outputs": {"image": layout.encode(backbone)}}
     return args, kwargs
 
 
-def _keep_read_tokens(backbone: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+def _keep_read_tokens(
+    backbone: nn.Module, args: tuple[object, ...], kwargs: dict[str, Any], output: ModelOutput
+) -> None:
     if (layout := kwargs.get("layout")) and layout.read is not None:
         output.last_hidden_state = output.last_hidden_state.index_select(1, layout.read)

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rtwi_train.backends.shared_prefix.attention import Attend, Spans, attend_causally
+from rtwi_train.backends.shared_prefix.attention import Attend, Span, Spans, attend_causally
 
-SPARE_TOKENS = 64  # a row, beside a quarter of what it holds
-FREE_BYTES = 2**30  # up to here, padding is not worth avoiding
+SPARE_TOKENS = 64  # when the rows grow, they get this many tokens of room, plus a quarter of their length
+FREE_BYTES = 2**30  # a cache this small may be mostly padding
 
 
 class SharedCache:
@@ -54,7 +54,7 @@ class SharedCache:
     def prefill(self, groups: Sequence[int]) -> Attend:
         """For these prompts, one after another."""
         counts = self._prompt_lengths[groups]
-        spans = Spans([(own, own) for own in _runs(counts)], self._device)
+        spans = Spans([Span(run, run) for run in _runs(counts)], self._device)
         lines, places = self._tensors(np.repeat(groups, counts), np.concatenate([np.arange(n) for n in counts]))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

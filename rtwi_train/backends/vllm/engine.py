@@ -14,11 +14,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from rtwi_train.backends.sampling import Sample, Sampling, Watch, derived_seed, measure_top
+from rtwi_train.backends.base import Request
+from rtwi_train.backends.sampling import derived_seed, measure_top
 from rtwi_train.backends.vllm.server import LOGPROBS, Refused, VLLMServer
-from rtwi_train.models.families.base import Family
+from rtwi_train.core.sampling import Sampling
 from rtwi_train.models.segment import Picture
-from rtwi_train.rollout.episode import Episode
 
 
 @dataclass
@@ -31,20 +31,17 @@ class _Upload:
 
 @dataclass
 class _Turn:
-    episode: Episode
-    watch: Watch | None
-    max_tokens: int
+    request: Request
     seed: int
     uploads: list[tuple[Picture, _Upload]]
     started: Event  # set at its first token: the server has then read its images
-    sample: Sample = field(default_factory=Sample)
 
 
 class VLLMEngine:
     """An `Engine` with a thread for each running turn."""
 
-    def __init__(self, server: VLLMServer, family: Family, sampling: Sampling, batch_size: int) -> None:
-        self._server, self._family, self.batch_size = server, family, batch_size
+    def __init__(self, server: VLLMServer, sampling: Sampling, batch_size: int) -> None:
+        self._server, self._batch_size, family = server, batch_size, server.family
         self._parameters = {
             **vars(sampling),
             "logprobs": LOGPROBS,
@@ -61,21 +58,21 @@ class VLLMEngine:
 
     @property
     def room(self) -> int:
-        return self.batch_size - len(self._running)
+        return self._batch_size - len(self._running)
 
-    def submit(self, episode: Episode, watch: Watch | None) -> None:
-        pictures, started = episode.prompt.pictures + episode.suffix.pictures, Event()
+    def submit(self, request: Request) -> None:
+        transcript, started = request.transcript, Event()
+        pictures = transcript.prompt.pictures + transcript.suffix.pictures
         uploads = [(picture, self._uploads.setdefault(picture, _Upload(started))) for picture in pictures]
-        seed = derived_seed(self._seed, episode.trace.qid, episode.trace.idx, len(episode.suffix))
-        turn = _Turn(episode, watch, episode.max_turn_tokens, seed, uploads, started)
+        seed = derived_seed(self._seed, transcript.trace.qid, transcript.trace.idx, len(transcript.suffix))
+        turn = _Turn(request, seed, uploads, started)
         self._running[self._pool.submit(self._run, turn)] = turn
 
-    def collect(self) -> list[tuple[Episode, Sample]]:
+    def collect(self) -> list[Request]:
         ended = []
         for future in wait(self._running, return_when=FIRST_COMPLETED).done:
             future.result()
-            turn = self._running.pop(future)
-            ended.append((turn.episode, turn.sample))
+            ended.append(self._running.pop(future).request)
         return ended
 
     def close(self) -> None:
@@ -87,7 +84,7 @@ class VLLMEngine:
             for _, upload in turn.uploads:
                 if upload.sent is not turn.started:
                     upload.sent.wait()
-            self._server.retry(partial(self._sample, turn), self._closed, progress=turn.sample.ids)
+            self._server.retry(partial(self._sample, turn), self._closed, progress=turn.request.sample.ids)
         finally:
             turn.started.set()  # after a failure too, or other turns would wait for ever
 
@@ -99,9 +96,9 @@ class VLLMEngine:
 
     def _stream(self, turn: _Turn, resend_images: bool) -> None:
         """Add tokens to the turn's sample, after any that arrived before a lost connection."""
-        episode, sample, image_id = turn.episode, turn.sample, self._family.config.image_token_id
-        ids = episode.prompt.ids + episode.suffix.ids + sample.ids
-        remaining = {"max_tokens": turn.max_tokens - len(sample.ids), "seed": turn.seed + len(sample.ids)}
+        request, sample, image_id = turn.request, turn.request.sample, self._server.family.config.image_token_id
+        ids = request.transcript.whole.ids + sample.ids
+        remaining = {"max_tokens": request.max_tokens - len(sample.ids), "seed": turn.seed + len(sample.ids)}
         body = {
             "model": self._server.model_name,
             # One placeholder for each image: the server expands it.
@@ -120,13 +117,13 @@ class VLLMEngine:
                 if "error" in event:
                     raise ConnectionError(event["error"])
                 if number == 0 and event.get("prompt_token_ids") != ids:
-                    question = episode.trace.qid
+                    question = request.transcript.trace.qid
                     raise self._server.unfit(f"read other tokens than question {question!r} has, so it resizes images")
                 for token in _tokens(event):
                     turn.started.set()
                     measures = measure_top(token["logprob"], [top["logprob"] for top in token["top_logprobs"]])
-                    sample.add(token["token_id"], measures, measures[1], turn.watch)
-                    if sample.is_over(self._family.stop_ids, turn.max_tokens) or self._closed.is_set():
+                    request.add(token["token_id"], measures, measures[1])
+                    if request.is_over or self._closed.is_set():
                         return
         raise ConnectionError("its stream ended in the middle of a turn")
 

@@ -54,7 +54,7 @@ class VLLMServer:
             verify=ssl.create_default_context(),  # the system's certificates, and SSL_CERT_FILE
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),  # one for each running turn
         )
-        self._adapter_lock = Lock()
+        self.family, self._adapter_lock = family, Lock()
         self.adapter: tuple[str, str] | None = None  # its name on the server, and its folder
         self._config = self.retry(self._checked_config)
         self.dtype: str = self._config["model_config"]["dtype"].removeprefix("torch.")

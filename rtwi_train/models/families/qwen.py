@@ -1,37 +1,51 @@
-"""What Qwen2.5-VL and Qwen3-VL share: the patch grid, three-axis positions, and calls as JSON between tags."""
+"""Qwen3-VL and Qwen2.5-VL. They share the patch grid, three-axis positions, and calls as JSON between tags."""
 
 import json
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from PIL.Image import Image, Resampling
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
-from rtwi_train.models.families.base import Call, Family, fit_grid, read_json
+from rtwi_train.models.families.base import (
+    ZOOM_TOOL,
+    Call,
+    FastFamily,
+    Message,
+    Processor,
+    Schema,
+    fit_grid,
+    message,
+    read_json,
+    text_part,
+)
 from rtwi_train.models.segment import Picture, Segment
 
 _CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_FORMAT = "Reason inside <think></think>. Then either call a tool, or put the answer alone inside <answer></answer>."
+_CALL_HELP = 'Write a call as <tool_call>\n{"name": NAME, "arguments": {...}}\n</tool_call>'
 
 
-class Qwen(Family):
-    end_of_turn = "<|im_end|>"
+class Qwen(FastFamily):
     placeholders = ("<|image_pad|>", "<|video_pad|>", "<|vision_pad|>", "<|vision_start|>", "<|vision_end|>")
-    vision_modules = ("visual",)
 
-    def __init__(self, config: Any, processor: Any) -> None:
+    def __init__(self, config: PreTrainedConfig, processor: Processor) -> None:
         super().__init__(config, processor)
-        self.stop_ids.add(self.tokens.special["<|endoftext|>"])
-        self._unit: int = config.vision_config.patch_size * config.vision_config.spatial_merge_size
-        self._image_id: int = config.image_token_id
+        self.stop_ids |= self._ids(["<|endoftext|>"])
+        self._token_side: int = config.vision_config.patch_size * config.vision_config.spatial_merge_size  # in pixels
 
     def picture(self, image: Image, min_pixels: int, max_pixels: int) -> Picture:
-        columns, rows = fit_grid(image.size, self._unit, min_pixels, max_pixels)
-        resized = image.resize((columns * self._unit, rows * self._unit), Resampling.BICUBIC)
-        return Picture(resized, self.processor.image_token * (columns * rows))
+        columns, rows = fit_grid(image.size, self._token_side, min_pixels, max_pixels)
+        resized = image.resize((columns * self._token_side, rows * self._token_side), Resampling.BICUBIC)
+        return Picture(resized, self.image_token * (columns * rows))
 
-    def encode(self, backbone: Any, pictures: list[Picture]) -> list[tuple[Tensor, ...]]:
+    def process(self, images: Sequence[Image], **options: object) -> dict[str, Tensor]:
+        return super().process(images, do_resize=False)
+
+    def encode(self, backbone: PreTrainedModel, pictures: list[Picture]) -> list[tuple[Tensor, ...]]:
         images = [picture.image for picture in pictures]
         inputs = self.processor.image_processor(images, do_resize=False, return_tensors="pt").to(backbone.device)
         output = backbone.get_image_features(**inputs, return_dict=True)
@@ -41,17 +55,17 @@ class Qwen(Family):
         """Time, row and column. Text advances all three; an image takes up as many positions as its longer side."""
         positions, done = np.empty((3, len(segment)), dtype=np.int64), 0
         for picture in segment.pictures:
-            first = segment.ids.index(self._image_id, done)
+            first = segment.ids.index(self.config.image_token_id, done)
             positions[:, done:first] = start + np.arange(first - done)
             start += first - done
-            rows, columns = picture.image.height // self._unit, picture.image.width // self._unit
+            rows, columns = picture.image.height // self._token_side, picture.image.width // self._token_side
             done = first + rows * columns
             positions[:, first:done] = start + np.indices((1, rows, columns)).reshape(3, -1)
             start += max(rows, columns)
         positions[:, done:] = start + np.arange(len(segment) - done)
         return positions, start + len(segment) - done
 
-    def read_calls(self, reply: str) -> list[Call]:
+    def read_calls(self, reply: str, schemas: list[Schema]) -> list[Call]:
         calls = []
         for match in _CALL.finditer(reply):
             call = written if isinstance(written := read_json(match[1]), dict) else {}
@@ -59,6 +73,55 @@ class Qwen(Family):
         return calls
 
 
-def tagged_zooms(arguments: Iterable[dict[str, Any]]) -> str:
-    calls = (json.dumps({"name": "image_zoom_in_tool", "arguments": each}) for each in arguments)
+class Qwen3VL(Qwen):
+    """Instruct and Thinking."""
+
+    name = "Qwen3-VL"
+    markup = ("<tool_call>", "</tool_call>", "<think>", "</think>")
+
+    def encoder_output(self, features: list[tuple[Tensor, ...]]) -> BaseModelOutputWithDeepstackFeatures:
+        merged, *deepstack = zip(*features, strict=True)
+        return BaseModelOutputWithDeepstackFeatures(pooler_output=merged, deepstack_features=deepstack)
+
+    @staticmethod
+    def write_zooms(boxes: Sequence[Sequence[int]]) -> str:
+        return _tagged_zooms({"bbox_2d": list(box), "label": "detail", "img_idx": 0} for box in boxes)
+
+    def _render_prompt(self, system: str, schemas: list[Schema], user: Message) -> str:
+        return self._render_with_system(system, user, tools=schemas or None)
+
+    def _render_results(self, results: list[Message]) -> str:
+        return self._after_reply([message("tool", result) for result in results])
+
+
+class Qwen25VL(Qwen):
+    """In DeepEyes' dialect: boxes in pixels of the overview, and the answer between tags."""
+
+    name = "Qwen2.5-VL"
+    markup = ("<tool_call>", "</tool_call>")
+    boxes_in_pixels = True
+    system_prompt = (
+        "Answer the question about the image. When a detail is too small to see, zoom in on it first. "
+        f"{_FORMAT} If there are options, give the letter."
+    )
+
+    def write_zooms(self, boxes: Sequence[Sequence[int]]) -> str:
+        return _tagged_zooms({"bbox_2d": list(box), "label": "detail"} for box in boxes)
+
+    def write_answer(self, answer: str) -> str:
+        return f"<answer>{answer}</answer>"
+
+    def _render_prompt(self, system: str, schemas: list[Schema], user: Message) -> str:
+        if schemas:  # the chat template ignores its `tools`
+            system = "\n".join([system, "<tools>", *map(json.dumps, schemas), "</tools>", _CALL_HELP]).lstrip()
+        return self._render_with_system(system, user)
+
+    def _render_results(self, results: list[Message]) -> str:
+        return super()._render_results(
+            [text_part("<tool_response>"), *results, text_part(f"{_FORMAT}</tool_response>")]
+        )
+
+
+def _tagged_zooms(arguments: Iterable[Message]) -> str:
+    calls = (json.dumps({"name": ZOOM_TOOL, "arguments": given}) for given in arguments)
     return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)

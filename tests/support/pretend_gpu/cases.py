@@ -25,7 +25,7 @@ import tiny
 from pretend_gpu.tensors import counting
 from rtwi_train import ColdStartConfig, ColdStartTrainer, Reasoner, RTAPConfig, RTAPTrainer, RTWIConfig, RTWITrainer
 from rtwi_train.cli import main
-from rtwi_train.core.trace import read_traces
+from rtwi_train.core.trace_files import read_traces
 
 LEARNER, MODELS = map(Path, sys.argv[1:3])
 MODEL, QUESTIONS = str(LEARNER / "model"), str(LEARNER / "questions.jsonl")

@@ -15,10 +15,9 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import tiny
 from rtwi_train.backends.shared_prefix import attention
 from rtwi_train.backends.shared_prefix.attention import Layout, Spans
+from rtwi_train.backends.shared_prefix.fast_layers import FastLayers
 from rtwi_train.backends.shared_prefix.layer import PackedLayer
-from rtwi_train.backends.shared_prefix.packing import score
-from rtwi_train.backends.shared_prefix.shortcuts import Shortcuts
-from rtwi_train.models.policy import without_peft
+from rtwi_train.models.parts import without_peft
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8, "vocab_size": 50}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -48,17 +47,17 @@ def shortened_layers(model):
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
-def test_text_models_give_the_same_logits_and_gradients(kind, lora, monkeypatch):
-    monkeypatch.setattr("rtwi_train.backends.shared_prefix.layer.CPU_BLOCK", 3)
+def test_text_models_give_the_same_logits_and_gradients(kind, lora, monkeypatch, branches):
+    monkeypatch.setattr("rtwi_train.backends.shared_prefix.cpu.BLOCK_TOKENS", 3)
     plain = copy.deepcopy(model := text_model(kind, lora))
     (expected := plain(IDS).logits[:, READ]).square().sum().backward()
-    with Shortcuts(model, sampling=False):
+    with FastLayers(model, sampling=False):
         assert shortened_layers(model) == 2
         (logits := packed_logits(model)).square().sum().backward()
         torch.testing.assert_close(model(IDS).logits[:, READ], expected)
     torch.testing.assert_close(logits, expected)
     tiny.assert_close(tiny.gradients(model), tiny.gradients(plain))
-    with torch.inference_mode(), Shortcuts(model, sampling=True):
+    with torch.inference_mode(), FastLayers(model, sampling=True):
         torch.testing.assert_close(packed_logits(model), expected)
 
 
@@ -75,7 +74,7 @@ def test_bfloat16_gradients_are_as_near_to_float32_as_pefts(weights, autocast):
         return torch.cat([each.flatten() for each in tiny.gradients(model).values()])
 
     def shortened(model):
-        with Shortcuts(model, sampling=False):
+        with FastLayers(model, sampling=False):
             return packed_logits(model)
 
     exact = gradient(lambda model: model(IDS).logits[:, READ], torch.float32, False)
@@ -88,7 +87,7 @@ def test_layers_are_checkpointed_as_transformers_was_told(every, expected):
     model, layers = text_model("llama"), []
     if every:
         model.activation_checkpointing_enable(every_n_layers=every)
-    with Shortcuts(model, sampling=False):
+    with FastLayers(model, sampling=False):
         packed_logits(model, lambda layer, query, *_: layers.append(layer) or query).sum().backward()
     assert layers == expected
 
@@ -100,7 +99,7 @@ def test_a_users_hook_still_runs(part, kind, sampling):
     model, calls = text_model("llama"), []
     hooked = model.get_submodule(f"base_model.model.model.layers.0.{part}")
     getattr(hooked, f"register_{kind}_hook")(lambda *_: calls.append(1))
-    with torch.no_grad(), Shortcuts(model, sampling):
+    with torch.no_grad(), FastLayers(model, sampling):
         assert shortened_layers(model) == 1
         torch.testing.assert_close(packed_logits(model), model(IDS).logits[:, READ])
     assert len(calls) == 2
@@ -127,13 +126,13 @@ def test_a_norm_keeps_bfloat16_under_cudas_autocast():
         with FakeTensorMode(), torch.device("cuda"), torch.no_grad():
             norm, states = LlamaRMSNorm(8), torch.empty(3, 8, dtype=torch.bfloat16)
             norm.weight = torch.nn.Parameter(torch.empty(8, dtype=torch.bfloat16))
-            with Shortcuts(norm, sampling=False):
+            with FastLayers(norm, sampling=False):
                 assert norm(states).dtype == torch.bfloat16
     finally:
         torch.set_autocast_enabled("cuda", False)
 
 
-def test_every_vision_familys_update_takes_the_shortcuts(any_folder, tmp_path):
+def test_every_vision_familys_update_takes_the_fast_layers(any_folder, tmp_path, branches):
     trainer = tiny.scripted_trainer(any_folder, tmp_path)
     [episodes], model = trainer.sample_groups(tiny.questions(1)), trainer.model.train()
     expected = torch.cat([tiny.plain_logps(model, trainer.processing_class, episode) for episode in episodes])
@@ -141,10 +140,10 @@ def test_every_vision_familys_update_takes_the_shortcuts(any_folder, tmp_path):
     plain = tiny.gradients(model)
     model.zero_grad()
     model.activation_checkpointing_enable()
-    with Shortcuts(model, sampling=False):
+    with FastLayers(model, sampling=False):
         assert shortened_layers(model) == 2
         assert all("forward" in vars(each) for name, each in model.named_modules() if name.endswith(".patch_embed"))
-        (logps := score(trainer.policy, model, episodes)[0]).sum().backward()
+        (logps := tiny.logps(trainer, episodes)).sum().backward()
     torch.testing.assert_close(logps, expected, rtol=1e-4, atol=0)
     tiny.assert_close(tiny.gradients(model), plain)
 
@@ -162,15 +161,15 @@ def test_every_vision_familys_update_takes_the_shortcuts(any_folder, tmp_path):
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore:.*lora_bias")
-def test_shortcuts_leave_any_adapters_output_and_the_model_as_they_were(folders, monkeypatch, merge_bytes, lora):
-    monkeypatch.setattr("rtwi_train.backends.shared_prefix.shortcuts.MERGE_BYTES", merge_bytes)
-    monkeypatch.setattr("rtwi_train.backends.shared_prefix.linear.PANEL_WIDTH", 4)
-    policy, environment = tiny.load(folders["qwen25"], max_turn_tokens=4)
-    policy.model = get_peft_model(
-        policy.model, LoraConfig(target_modules=["v_proj", "up_proj", "lm_head"], **lora)
+def test_fast_layers_leave_any_adapters_output_and_the_model_as_they_were(folders, monkeypatch, merge_bytes, lora):
+    monkeypatch.setattr("rtwi_train.backends.shared_prefix.cpu.PANEL_WIDTH", 4)
+    monkeypatch.setattr("rtwi_train.backends.shared_prefix.fast_layers.MERGE_BYTES", merge_bytes)
+    backend, environment = tiny.load(folders["qwen25"], max_turn_tokens=4)
+    backend.model = get_peft_model(
+        backend.model, LoraConfig(target_modules=["v_proj", "up_proj", "lm_head"], **lora)
     ).eval()
-    tiny.wake_lora(policy.model)
-    [[episode]] = tiny.sample(policy, environment, tiny.questions(1), 1)
-    assert not any("forward" in vars(module) for module in policy.model.modules())
-    expected = tiny.plain_logps(policy.model, policy.family.processor, episode).detach()
+    tiny.wake_lora(backend.model)
+    [[episode]] = tiny.sample(backend, environment, tiny.questions(1), 1)
+    assert not any("forward" in vars(module) for module in backend.model.modules())
+    expected = tiny.plain_logps(backend.model, backend.family.processor, episode).detach()
     torch.testing.assert_close(torch.tensor(episode.trace.logprob), expected, rtol=1e-4, atol=0)

@@ -1,0 +1,48 @@
+"""All that is done differently on a CPU. Each of these saves about 5% of a step there, or more."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from trl.kernels import chunked_logprob
+
+BLOCK_TOKENS = 1024  # whose activations in the MLP fit in the CPU's cache
+LOGIT_TILE_TOKENS = 128
+MERGED_ROWS, PANEL_WIDTH = 256, 32
+
+Forward = Callable[[Tensor], Tensor]
+
+
+def is_tuned(device: torch.device) -> bool:
+    """Tests turn this off, to run on a CPU what a GPU would."""
+    return device.type == "cpu"
+
+
+def in_blocks(function: Callable[[Tensor, Tensor], Tensor], first: Tensor, second: Tensor) -> Tensor:
+    """For a function that treats each token of its two [tokens, size] arguments by itself."""
+    if not is_tuned(first.device) or len(first) <= BLOCK_TOKENS:
+        return function(first, second)
+    return torch.cat(list(map(function, first.split(BLOCK_TOKENS), second.split(BLOCK_TOKENS))))
+
+
+def small_logit_tiles(device: torch.device) -> AbstractContextManager[object]:
+    """Without Triton, trl's fused head makes a dozen copies of each tile of logits."""
+    return patch.object(chunked_logprob, "TOKEN_CHUNK_SIZE", LOGIT_TILE_TOKENS) if is_tuned(device) else nullcontext()
+
+
+def merged_linear(weight: Tensor, bias: Tensor | None, otherwise: Forward) -> Forward:
+    """A linear layer for a few rows, with a copy of the weight in narrow panels that each thread reads in order."""
+    width = math.gcd(len(weight), PANEL_WIDTH)
+    panels = weight.unflatten(0, (-1, width)).mT.contiguous()  # [panels, inputs, width]
+    product = torch.bmm if bias is None else partial(torch.baddbmm, bias.view(-1, 1, width))
+
+    def forward(states: Tensor) -> Tensor:
+        if states.dim() != 2 or len(states) > MERGED_ROWS:
+            return otherwise(states)
+        return product(states.expand(len(panels), -1, -1), panels).transpose(0, 1).flatten(1)
+
+    return forward

@@ -1,0 +1,91 @@
+"""A base model with exchangeable adapters, here or on a vLLM server, as `eval` and `ask` use it."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import cast
+
+import torch
+from peft import PeftConfig, load_peft_weights
+
+from rtwi_train.backends import ranks
+from rtwi_train.backends.base import Backend
+from rtwi_train.backends.choosing import choose_backend
+from rtwi_train.backends.sampling import derived_seed
+from rtwi_train.backends.vllm.engine import VLLMEngine
+from rtwi_train.backends.vllm.server import VLLMServer, server_for_rank
+from rtwi_train.core.errors import InputError
+from rtwi_train.core.files import absolute
+from rtwi_train.core.question import Question
+from rtwi_train.core.sampling import PAPER_BUDGET, SamplerOptions
+from rtwi_train.core.settings import overridden
+from rtwi_train.core.trace import Trace
+from rtwi_train.data.fingerprints import weights_digest
+from rtwi_train.models.loading import base_model_of, has_fast_bfloat16, load_adapter, load_family, load_model
+from rtwi_train.rollout.environment import Environment
+from rtwi_train.rollout.plans import LivePlan
+from rtwi_train.rollout.prefetch import Skip
+from rtwi_train.rollout.sampler import Sampler, paper_sampling
+from rtwi_train.rtwi.voting import VoteOptions
+
+PAPER_LIMITS = {"max_turn_tokens": 51_200, "max_completion_length": 51_200}  # for a model without saved settings
+
+
+class EvaluatedModel:
+    """The weights are loaded when they are first needed, and with a server never."""
+
+    def __init__(self, model: str | None, adapters: Sequence[str], options: SamplerOptions) -> None:
+        bases = {base_model_of(adapter) for adapter in adapters}
+        if model is None and len(bases) != 1:
+            raise InputError("name the model, or give adapters of one base model")
+        self.name: str = model or bases.pop()
+        self._options, self.family = options, load_family(self.name)
+        self._sampling = overridden(paper_sampling(self.family), options.overrides)
+        self._backend: Backend | None = None
+        self._adapter: str | None = None
+        self.server = self._connect(options.vllm_url, adapters) if options.vllm_url else None
+        if self.server:
+            self.dtype = self.server.dtype
+        else:
+            self.dtype = options.dtype or ("bfloat16" if has_fast_bfloat16() else "float32")
+            settings = [self.environment(adapter).settings for adapter in adapters] or [self.environment(None).settings]
+            self._backend_class = choose_backend(options.backend, self.family, *settings)
+
+    def environment(self, adapter: str | None) -> Environment:
+        """The conversation that the adapter was trained with, or else the model."""
+        return Environment.load(self.family, adapter, self._options.tools, self._options.overrides, PAPER_LIMITS)
+
+    def use(self, adapter: str | None) -> None:
+        """Put an adapter on the base model, in place of the last one."""
+        if self.server and adapter != self._adapter:
+            name = f"rtwi-{adapter and derived_seed(absolute(adapter), weights_digest(adapter))}"  # alike on all ranks
+            self.server.use_adapter((name, absolute(adapter)) if adapter else None)
+        elif not self.server and (self._backend is None or adapter != self._adapter):
+            if self._backend is None:
+                device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
+                model = load_model(self.name, self.dtype, device_map=device).requires_grad_(False)
+            else:
+                model = self._backend.model.unload() if self._adapter else self._backend.model
+            self._backend = self._backend_class(
+                (load_adapter(model, adapter) if adapter else model).eval(), self.family
+            )
+        self._adapter = adapter
+
+    def sample(
+        self, questions: Sequence[Question], environment: Environment, vote: VoteOptions, skip: Skip | None = None
+    ) -> Iterator[list[Trace]]:
+        """With the adapter that is in `use`. Online, the vote decides while sampling how many traces to take."""
+        backend = cast(Backend, self._backend)
+        new_engine = partial(VLLMEngine, self.server) if self.server else backend.engine
+        sampler = Sampler(environment, new_engine, self._sampling, self._options.batch_size)
+        budget = vote.budget or PAPER_BUDGET
+        wave, plan = (self._options.wave, partial(LivePlan, vote, budget)) if vote.mode == "online" else (budget, None)
+        for group in sampler.sample(questions, wave, plan, skip):
+            yield [episode.trace for episode in group]
+
+    def _connect(self, urls: str, adapters: Sequence[str]) -> VLLMServer:
+        if self._options.dtype:
+            raise InputError("a vLLM server chooses its own dtype; leave dtype out")
+        server = VLLMServer(server_for_rank(urls, ranks.rank()), self.name, self.family)
+        for adapter in adapters:
+            server.check_adapter(adapter, PeftConfig.from_pretrained(adapter), load_peft_weights(adapter, "cpu"))
+        return server
