@@ -14,6 +14,11 @@ PAPER_BUDGET = 32  # traces a question
 
 BackendName = Literal["auto", "shared_prefix", "plain"]
 BACKEND_HELP = "How the model is run. auto takes the fastest that fits the model."
+CACHE_HELP = (
+    "Memory for the keys, values and image features of traces being sampled. "
+    "Default: most of what is free on the device."
+)
+COMPILE_HELP = "Compile the decoding step. Default: on a GPU."
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,11 @@ class SamplerOptions:
     tools: Sequence[str | Function] = option((), "Your own tools, as module:function.")
     vllm_url: str | None = option(None, "Sample on this vLLM server. Ranks share out a list with commas.")
     backend: BackendName = option("auto", BACKEND_HELP, choices=get_args(BackendName))
+    cache_gb: PositiveFloat | None = option(None, CACHE_HELP)
+    compile_decoding: bool | None = option(None, COMPILE_HELP)
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of settings and sampling options, by name
 
     def __post_init__(self) -> None:
         check(self)
         if self.vllm_url:
-            refuse_unused(self, ["backend"], "a model that runs here, not on vllm_url")
+            refuse_unused(self, ["backend", "cache_gb", "compile_decoding"], "a model that runs here, not on vllm_url")

@@ -15,7 +15,7 @@ from rtwi_train.core.addresses import check_address
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.options import check, option, options_of, overrides_of, refuse_unused
 from rtwi_train.core.plugins import Function
-from rtwi_train.core.sampling import BACKEND_HELP, BackendName
+from rtwi_train.core.sampling import BACKEND_HELP, CACHE_HELP, COMPILE_HELP, BackendName
 from rtwi_train.core.settings import DTYPES, Settings
 from rtwi_train.grading.judge import NO_JUDGE
 from rtwi_train.models.loading import has_fast_bfloat16
@@ -172,6 +172,8 @@ class RTWIConfig(RunOptions, GRPOConfig):
     judge_model: str | None = option(None, "The model that the judge's endpoint serves.")
     max_tokens_per_pass: PositiveInt = option(16384, "Limits the update's memory.")
     rollout_batch_size: PositiveInt = option(64, "Traces sampled at a time on each device.")
+    cache_gb: PositiveFloat | None = option(None, CACHE_HELP)
+    compile_decoding: bool | None = option(None, COMPILE_HELP)
     trace_steps: NonNegativeInt = option(50, "Save some groups as a trace file every this many steps; 0 for never.")
     trace_groups: PositiveInt = option(4, "How many groups to save.")
     max_refills: NonNegativeInt = option(0, "Dynamic sampling: how often to replace groups that have no advantage.")
@@ -211,6 +213,7 @@ class RTWIConfig(RunOptions, GRPOConfig):
             (self.judge_url not in (None, "", NO_JUDGE), "a judge's address as judge_url", ["judge_model"]),
             (self.use_peft, "use_peft: true", ["use_vllm"]),
             (self.use_vllm, "use_vllm: true", inherited.VLLM),
+            (not self.use_vllm, "use_vllm: false", ["cache_gb", "compile_decoding"]),
             (self.trace_steps, "trace_steps above 0", ["trace_groups"]),
             (self.beta and not self.use_peft, "beta above 0 and use_peft: false", ["sync_ref_model"]),
             (self.sync_ref_model, "sync_ref_model: true", ["ref_model_mixup_alpha", "ref_model_sync_steps"]),
