@@ -14,9 +14,10 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import tiny
 from rtwi_train.backends.shared_prefix import attention
-from rtwi_train.backends.shared_prefix.attention import Layout, Spans
+from rtwi_train.backends.shared_prefix.attention import Layout
 from rtwi_train.backends.shared_prefix.fast_layers import FastLayers
 from rtwi_train.backends.shared_prefix.layer import PackedLayer
+from rtwi_train.backends.shared_prefix.spans import Spans
 from rtwi_train.models.parts import without_peft
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8, "vocab_size": 50}

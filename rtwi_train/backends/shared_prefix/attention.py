@@ -4,29 +4,20 @@ It is installed once and never switched off: gradient checkpointing runs each la
 with the same keywords but whatever attention is installed then. Without a layout the model is plain SDPA.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.utils import ModelOutput
+
+from rtwi_train.backends.shared_prefix.spans import Spans
 
 NAME = "rtwi_shared_prefix"
 
 # (layer, query, key, value, scale) -> output. Tensors are [tokens, heads, head size].
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
-
-
-class Span(NamedTuple):
-    """Indices of a run of queries, and of its keys: some context that it sees whole, then itself, seen causally."""
-
-    queries: np.ndarray
-    keys: np.ndarray
 
 
 class Layout:
@@ -53,54 +44,10 @@ class Layout:
         return fewer(*operands) if fewer else self.attend(*operands)[wanted]
 
 
-class Spans:
-    """An `Attend` for a sequence that is cut into spans.
-
-    Spans of one shape go through SDPA together, so nothing is padded and no trace is scored against another.
-    """
-
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self._spans, by_shape = spans, defaultdict(list)
-        for queries, keys in spans:
-            by_shape[len(queries), len(keys)].append((queries, keys))
-        self._shapes = [(len(alike), *shape) for shape, alike in by_shape.items()]
-        ordered = [span for alike in by_shape.values() for span in alike]
-        self._queries, self._keys = (
-            torch.from_numpy(np.concatenate(indices)).to(device) for indices in zip(*ordered, strict=True)
-        )
-        self._unsort = self._queries.argsort()
-
-    def only(self, tokens: Tensor) -> "Spans | None":
-        """Attention for these queries alone. None if they form so many runs that copying each one's keys costs more."""
-        wanted, runs = np.isin(np.arange(len(self._queries)), tokens.cpu().numpy()), []
-        for queries, keys in self._spans:
-            edges = np.flatnonzero(np.diff(wanted[queries], prepend=False, append=False))
-            context = len(keys) - len(queries)
-            runs += [Span(queries[start:end], keys[: context + end]) for start, end in edges.reshape(-1, 2)]
-        return Spans(runs, tokens.device) if sum(len(keys) for _, keys in runs) <= 2 * len(self._keys) else None
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        # One gather, then a split: the backward pass of a gather for each shape would cost a whole sequence each.
-        queries = query.index_select(0, self._queries).split([count * length for count, length, _ in self._shapes])
-        key_counts = [count * seen for count, _, seen in self._shapes]
-        keys, values = (states.index_select(0, self._keys).split(key_counts) for states in (key, value))
-        outputs = []
-        for (count, _, _), *flat in zip(self._shapes, queries, keys, values, strict=True):
-            q, k, v = (states.unflatten(0, (count, -1)).transpose(1, 2) for states in flat)
-            outputs.append(attend_causally(q, k, v, scale).transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, self._unsort)
-
-
 def compute_dtype(operand: Tensor) -> torch.dtype:
     """Autocast's dtype if it is on, else the operand's."""
     device = operand.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else operand.dtype
-
-
-def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """The queries are the last of the keys' tokens. Tensors are [batch, heads, tokens, head size]."""
-    mask = causal_lower_right(query.size(2), key.size(2))
-    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
 
 
 def install(model: PreTrainedModel) -> None:

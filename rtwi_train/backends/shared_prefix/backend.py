@@ -12,10 +12,11 @@ from transformers.utils import ModelOutput
 from rtwi_train.backends import ranks
 from rtwi_train.backends.base import AnyContinuation, Backend, Continuation, Engine, TokenScores, Transcript
 from rtwi_train.backends.shared_prefix import attention, cpu
-from rtwi_train.backends.shared_prefix.attention import Attend, Layout, Spans
+from rtwi_train.backends.shared_prefix.attention import Attend, Layout
 from rtwi_train.backends.shared_prefix.engine import SharedPrefixEngine
 from rtwi_train.backends.shared_prefix.fast_layers import FastLayers
 from rtwi_train.backends.shared_prefix.packing import pack, split_by_tokens
+from rtwi_train.backends.shared_prefix.spans import Spans
 from rtwi_train.core.batching import batches_within
 from rtwi_train.core.sampling import Sampling
 from rtwi_train.models.families.base import FastFamily

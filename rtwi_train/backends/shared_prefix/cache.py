@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rtwi_train.backends.shared_prefix.attention import Attend, Span, Spans, attend_causally
+from rtwi_train.backends.shared_prefix.attention import Attend
+from rtwi_train.backends.shared_prefix.spans import Span, Spans, attend_causally
 
 SPARE_TOKENS = 64  # when the rows grow, they get this many tokens of room, plus a quarter of their length
 FREE_BYTES = 2**30  # a cache this small may be mostly padding

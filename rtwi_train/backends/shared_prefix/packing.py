@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rtwi_train.backends.base import AnyContinuation, Continuation
-from rtwi_train.backends.shared_prefix.attention import Span
+from rtwi_train.backends.shared_prefix.spans import Span
 from rtwi_train.models.families.base import FastFamily
 from rtwi_train.models.segment import Segment
 
