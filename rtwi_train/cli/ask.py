@@ -13,7 +13,7 @@ from rtwi_train.rtwi.voting import VoteOptions
 
 @dataclass
 class AskOptions(ModelOptions):
-    image: Path = option(REQUIRED, "An image file.", positional=True, metavar="IMAGE")
+    image: Sequence[Path] = option(REQUIRED, "One or more image files.", positional=True, metavar="IMAGE")
     question: str = option(REQUIRED, "What to ask about it.", positional=True, metavar="QUESTION")
     options: Sequence[str] = option((), "The choices, which are lettered from A.", metavar="TEXT")
     adapter: str | None = option(None, "A LoRA adapter.")
@@ -21,8 +21,8 @@ class AskOptions(ModelOptions):
     json: bool = option(False, "Print the result as JSON.")
 
     def __post_init__(self) -> None:
-        if not self.image.is_file():
-            raise InputError(f"{self.image}: No such file")
+        if missing := [path for path in self.image if not path.is_file()]:
+            raise InputError(f"{missing[0]}: No such file")
         if self.crops and (self.crops.is_file() or any(self.crops.glob("crop-*.png"))):
             raise InputError(f"{self.crops} is a file, or already holds crops; choose another folder")
 
@@ -38,7 +38,7 @@ def run(argv: list[str]) -> None:
     from rtwi_train.evaluation.reasoner import Reasoner
 
     torch.manual_seed(args.seed)
-    result = Reasoner(args.model, args.adapter, **given).ask(args.image, args.question, args.options)
+    result = Reasoner(args.model, args.adapter, **given).ask(list(args.image), args.question, args.options)
     paths = [folder / f"crop-{number}.png" for number in range(1, len(result.crops) + 1)] if folder else []
     for crop, path in zip(result.crops, paths, strict=False):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +52,9 @@ def run(argv: list[str]) -> None:
     )
     print(f"Answer:    {printable(answer)}")
     print(f"Vote:      {result.share:.0%} of the traces agree, after {len(result.traces)} traces")
-    print(f"Evidence:  {', '.join(map(str, result.boxes)) or 'no crops'}" + f", saved in {folder}" * bool(paths))
+    places = [f" in {args.image[index].name}" if len(args.image) > 1 else "" for index in result.box_images]
+    evidence = [f"{box}{place}" for box, place in zip(result.boxes, places, strict=True)]
+    print(f"Evidence:  {', '.join(evidence) or 'no crops'}" + f", saved in {folder}" * bool(paths))
     print(
         f"Tokens:    {result.tokens:,} used, about {result.tokens_saved:,} saved, {result.tokens_discarded:,} discarded"
     )

@@ -30,9 +30,14 @@ def run(argv: list[str]) -> None:
             row = {
                 name: getattr(question, name) for name in ("id", "question", "answer", "options", "category", "boxes")
             }
-            print(json.dumps({**row, "image_size": None if question.image is None else image_size(question.image)}))
+            sizes = list(map(image_size, question.images))
+            row["image_size"] = sizes[0] if len(sizes) == 1 else sizes or None
+            rare = ("other_answers", "earlier_turns", "written_turns", "other_columns")
+            print(json.dumps(row | {name: value for name in rare if (value := getattr(question, name))}, default=str))
     elif questions:
         _print_overview(questions)
+        for layout, count in reading.layouts.items():
+            print(f"Layout: {layout}" + f", {count:,} rows" * (len(reading.layouts) > 1))
     if reading.problems and not is_published_flaw(args.source, reading):
         raise InputError("\n".join([f"{len(reading.problems)} bad rows, {len(questions)} good", *reading.problems]))
     sys.stderr.writelines(f"Left out: {problem}\n" for problem in reading.problems)
@@ -41,7 +46,7 @@ def run(argv: list[str]) -> None:
 def _print_overview(questions: list[Question]) -> None:
     rows = [["id", "image", "question", "answer", "options", "boxes", "category"]]
     for item in questions[:ROWS_SHOWN]:
-        size = "none" if item.image is None else "{} x {}".format(*image_size(item.image))
+        size = ", ".join("{} x {}".format(*image_size(image)) for image in item.images) or "none"
         cells = (item.id, size, item.question, item.answer, len(item.options), len(item.boxes), item.category or "")
         rows.append([text if len(text) <= 50 else text[:47] + "..." for text in map(str, cells)])
     print(align(rows), end="\n\n")
@@ -50,6 +55,14 @@ def _print_overview(questions: list[Question]) -> None:
         "with boxes": sum(bool(item.boxes) for item in questions),
         "need a judge": sum(map(needs_judge, questions)),
     }
+    rare = {
+        "with several images": sum(len(item.images) > 1 for item in questions),
+        "without an image": sum(item.image is None for item in questions),
+        "with several answers": sum(bool(item.other_answers) for item in questions),
+        "with a system prompt or earlier turns": sum(bool(item.earlier_turns) for item in questions),
+        "with written turns": sum(bool(item.written_turns) for item in questions),
+    }
+    counts |= {name: count for name, count in rare.items() if count}
     print(f"{len(questions):,} questions:", ", ".join(f"{count:,} {name}" for name, count in counts.items()))
     if letters := Counter(normalise(item.answer, item.options) for item in questions if item.options):
         print("Right options:", ", ".join(f"{letter} {count}" for letter, count in sorted(letters.items())))

@@ -12,7 +12,7 @@ from rtwi_train.core.sampling import SamplerOptions, Sampling
 from rtwi_train.core.settings import Settings
 from rtwi_train.rtwi.voting import VoteOptions
 
-DATA_HELP = "a question file, a benchmark as NAME or NAME:FOLDER, hub:ID, or signs or pairs with :name=value,..."
+DATA_HELP = "a file, folder or glob, a benchmark as NAME or NAME:FOLDER, hub:ID, or signs or pairs with :name=value,..."
 MODEL_SECTIONS: Sections = {
     "running the model": [item for item in options_of(SamplerOptions).values() if item.name != "overrides"],
     "sampling (default: the RTWI paper's, for the model's type)": overrides_of(Sampling),

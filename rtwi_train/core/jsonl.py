@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import reading
 
 MAX_LINE_CHARACTERS = 256 * 2**20
+
+_decoder = cache(json.JSONDecoder)  # making one costs as much as reading a short line
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -23,7 +26,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def parse_object(line: str, parse_number: Callable[[str], Any] | None = None) -> dict[str, Any]:
     try:
-        row = json.loads(line, parse_float=parse_number)
+        row = _decoder(parse_float=parse_number).decode(line)
     except json.JSONDecodeError as error:
         raise ValueError(f"not JSON ({error.msg}, column {error.pos + 1}); expected one object a line") from None
     except RecursionError:

@@ -1,6 +1,7 @@
 """A trace is one attempt at a question, as plain data."""
 
 from dataclasses import dataclass, field
+from itertools import repeat
 from operator import attrgetter
 from typing import Any, Generic, Never, TypeVar
 
@@ -18,9 +19,15 @@ class Turn:
     text: str
     token_lengths: list[int] = field(default_factory=list)  # characters of the text, for each token
     call_spans: list[list[int]] = field(default_factory=list)  # [start, end) in the text, for each call
-    boxes: list[list[int]] = field(default_factory=list)  # of the crops, in pixels of the question's image
+    boxes: list[list[int]] = field(default_factory=list)  # of the crops, in pixels of the image that each is from
     errors: list[str] = field(default_factory=list)
-    other_images: int = 0  # that came back and are no crop of the question's image
+    other_images: int = 0  # that came back and are no crop of the question's images
+    box_images: list[int] = field(default_factory=list)  # which of those each box is on. Empty: all on the first
+
+    @property
+    def crops(self) -> list[tuple[int, ...]]:
+        """Each as the number of the question's image that it is from, then its box."""
+        return [(image, *box) for image, box in zip(self.box_images or repeat(0), self.boxes, strict=False)]
 
 
 @dataclass
@@ -64,7 +71,7 @@ class _From(Generic[Value]):
 class Trace:
     """Its own fields are what was sampled. The per-token lists cover sampled tokens only."""
 
-    asked: Question  # without its image, and with an empty answer if that is not known
+    asked: Question  # without its images and written turns, and with an empty answer if that is not known
     idx: int  # its place in the order in which the question's traces were sampled
     pred_answer: str | None = None
     stop_reason: str | None = None

@@ -37,6 +37,7 @@ class _Line(BaseModel, coerce_numbers_to_str=True, defer_build=True):
     category: str | None = None
     cluster: str | None = None
     gold_boxes: list[list[int | float]] = []
+    other_answers: tuple[str, ...] = ()
     model: str | None = None
     discarded_tokens: int = 0
 
@@ -45,8 +46,14 @@ def write_traces(file: TextIO, traces: Iterable[Trace]) -> None:
     names = [*_OF_QUESTION, *(name for part in _PARTS for name in part)]
     for trace in traces:
         row = {"version": FORMAT_VERSION, **{name: getattr(trace, name) for name in names}}
-        file.write(json.dumps(row, separators=(",", ":"), default=vars) + "\n")
+        row |= {"other_answers": trace.asked.other_answers} if trace.asked.other_answers else {}
+        file.write(json.dumps(row, separators=(",", ":"), default=_turn_fields) + "\n")
     file.flush()
+
+
+def _turn_fields(turn: Turn) -> dict[str, object]:
+    """Earlier releases refuse a turn with a field that they do not know."""
+    return {name: value for name, value in vars(turn).items() if value or name != "box_images"}
 
 
 def save_traces(path: Path, traces: Iterable[Trace]) -> None:
@@ -113,8 +120,8 @@ def _parse(row: dict[str, Any]) -> Trace:
     text, truth, answer = (
         None if row[name] is None else str(row[name]) for name in ("question", "ground_truth", "pred_answer")
     )
-    about = row["options"], row["category"], row["gold_boxes"]
-    asked = Question(row["qid"], None, text or "", truth or "", *about, cluster=row["cluster"])
+    about = row["options"], row["category"], row["gold_boxes"], None, row["cluster"], row["other_answers"]
+    asked = Question(row["qid"], None, text or "", truth or "", *about)
     row |= {"pred_answer": answer, "turns": [Turn(**turn) for turn in row.get("turns", [])]}
     sampled, provenance, scoring = ({name: row[name] for name in names if name in row} for names in _PARTS)
     trace = Trace(asked, **sampled, provenance=Provenance(**provenance), scoring=Scoring(**scoring))

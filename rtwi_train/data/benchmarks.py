@@ -12,8 +12,9 @@ from string import ascii_uppercase
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import read_json
 from rtwi_train.core.question import lettered
+from rtwi_train.data.columns import Columns
 from rtwi_train.data.images import Encoded
-from rtwi_train.data.rows import Columns, Reading, as_list
+from rtwi_train.data.rows import Reading, as_list
 from rtwi_train.data.tables import Row, Table, read_table
 
 Convert = Callable[[Row, Path], Row]  # a native row and its file, to a row of ours
@@ -36,6 +37,7 @@ class Benchmark:
     def read(self, name: str, folder: Path | None, reading: Reading) -> None:
         folder, columns = folder or self._download(name), Columns()
         columns.answer_kind = "answer_letter"  # as in every published set
+        columns.required = ("image", "question", "answer")
         for layout in self.layouts:
             if paths := sorted(folder.glob(layout.pattern)):
                 for path in paths:

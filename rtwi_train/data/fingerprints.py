@@ -70,7 +70,9 @@ def file_digest(path: Path) -> str:
 def rows_digest(questions: Iterable[Question], turns: Iterable[str] = ()) -> str:
     """Of every row's text and the name of its image file, and of any demonstrated turns. No image is opened."""
     rows = (
-        [row.id, row.text, row.answer, row.boxes, row.free_text, isinstance(row.image, Path) and row.image.name]
+        [row.id, row.text, row.answer, row.boxes, row.free_text]
+        + ([isinstance(image, Path) and image.name for image in row.images] or [False])
+        + _rare_fields(row)
         for row in questions
     )
     return _digest(repr(part).encode() for part in chain(rows, turns))
@@ -81,8 +83,9 @@ def image_samples(questions: Sequence[Question]) -> dict[str, str]:
     digests = {}
     for question in questions[:: math.ceil(len(questions) / IMAGE_SAMPLES)]:
         with suppress(InputError):
-            if isinstance(question.image, Path | Encoded):
-                question_image(question)
+            for index, image in enumerate(question.images):
+                if isinstance(image, Path | Encoded):
+                    question_image(question, index)
             digests[f"the image of question {question.id!r}"] = _digest(islice(_parts(question), 1, None))
     return digests
 
@@ -93,15 +96,22 @@ def question_digest(question: Question) -> str:
 
 
 def _parts(question: Question) -> Iterable[bytes]:
-    yield repr([question.id, question.text, question.answer, question.category, question.boxes]).encode()
-    if isinstance(question.image, str | Path):
-        yield from _samples(Path(question.image))
-    elif isinstance(question.image, Encoded):
-        yield question.image.read()
-    elif is_dataclass(question.image):  # a scene, which its fields determine
-        yield repr(question.image).encode()
-    elif question.image is not None:
-        yield question_image(question).tobytes()
+    about = [question.id, question.text, question.answer, question.category, question.boxes]
+    yield repr(about + _rare_fields(question)).encode()
+    for index, image in enumerate(question.images):
+        if isinstance(image, str | Path):
+            yield from _samples(Path(image))
+        elif isinstance(image, Encoded):
+            yield image.read()
+        elif is_dataclass(image):  # a scene, which its fields determine
+            yield repr(image).encode()
+        else:
+            yield question_image(question, index).tobytes()
+
+
+def _rare_fields(question: Question) -> list[object]:
+    """They count only where they are set, so that the digests in stored runs still hold."""
+    return [value for value in (question.other_answers, question.earlier_turns) if value]
 
 
 def _samples(path: Path) -> Iterable[bytes]:

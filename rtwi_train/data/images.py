@@ -17,6 +17,7 @@ from rtwi_train.core.question import ImageSource, Question
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF")  # not those that Pillow hands to other programs
 FLOATING = "its pixels are floating-point numbers of unknown range; save it with 8 or 16 bits"
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF")
 IMAGE_ERRORS = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 
 
@@ -73,14 +74,26 @@ def load_image(source: ImageSource) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def question_image(question: Question) -> Image.Image:
-    if question.image is None:
-        raise InputError(f"question {question.id!r} has no image")
+def question_image(question: Question, index: int = 0) -> Image.Image:
+    if index >= len(question.images):
+        raise InputError(f"question {question.id!r} has no image" + f" {index}" * bool(index))
+    source = question.images[index]
     try:
-        return load_image(question.image)
+        return load_image(source)
     except IMAGE_ERRORS as error:
-        name = f" {question.image}" if isinstance(question.image, str | Path) else ""
+        name = f" {source}" if isinstance(source, str | Path) else ""
         raise InputError(f"question {question.id!r}: cannot read the image{name}: {error}") from None
+
+
+def looks_like_image(source: ImageSource) -> bool:
+    """Whether a file starts as a JPEG, PNG or WebP does, which is ten times quicker than reading its header."""
+    if isinstance(source, Path):
+        descriptor = os.open(source, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 4).startswith(_SIGNATURES)
+        finally:
+            os.close(descriptor)
+    return isinstance(source, Encoded) and source.read().startswith(_SIGNATURES)
 
 
 def image_size(source: ImageSource) -> tuple[int, int]:

@@ -3,11 +3,10 @@
 import ast
 import base64
 import json
-import math
 import os
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from collections import Counter
+from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import takewhile
 from pathlib import Path
@@ -16,49 +15,20 @@ from typing import Any
 
 from PIL import Image
 
-from rtwi_train.core.errors import InputError
-from rtwi_train.core.question import ImageSource, Question, lettered
-from rtwi_train.data.images import IMAGE_ERRORS, Encoded, Spool, image_size
+from rtwi_train.core.question import IMAGE_MARKER, ImageSource, Question, WrittenTurn, lettered
+from rtwi_train.data.chats import Chat, read_chat
+from rtwi_train.data.columns import PLAIN, Columns, is_blank
+from rtwi_train.data.images import IMAGE_ERRORS, Encoded, Spool, image_size, looks_like_image
 from rtwi_train.data.tables import Row, Table
+from rtwi_train.grading import extract_answer
 from rtwi_train.grading.spelling import is_letters, normalise
 
-FIELDS = [item.name for item in fields(Question)]
-REQUIRED: tuple[str, ...] = ("image", "question", "answer")
-NO_IMAGE = "none"
-ANSWER_KINDS = ("answer_letter", "answer_text", "answer_index")  # `answer`, with how it names an option
+HEADERS_READ = 10_000  # rows whose images' headers are checked. After them, only those of rows with boxes are
 MAX_TEXT_CHARACTERS = 100_000
 _BASE64 = re.compile(r"data:[\w/.+-]*;base64,(.*)|([A-Za-z0-9+/\r\n]{64,}=*\s*)", re.DOTALL)
-
-
-class Columns:
-    """Which column holds each field. Names match whatever their case."""
-
-    def __init__(self, mapping: Iterable[str] = ()) -> None:
-        self._sources, self.answer_kind = {}, ""
-        for pair in mapping:
-            name, _, column = (_key(part) for part in pair.partition("="))
-            if name in ANSWER_KINDS:
-                name, self.answer_kind = "answer", name
-            if name not in FIELDS or not column:
-                raise InputError(f"cannot read the column mapping {pair!r}; write FIELD=COLUMN, of {', '.join(FIELDS)}")
-            self._sources[name] = column
-        self.required = REQUIRED
-        if self._sources.get("image") == NO_IMAGE:  # said outright, so that a missing column stays an error
-            self.required = REQUIRED[1:]
-            del self._sources["image"]
-        self.mapped, self.seen = set(self._sources.values()), set[str]()
-
-    def is_header(self, cells: list[str]) -> bool:
-        return {self._sources.get(name, name) for name in self.required} <= set(map(_key, cells))
-
-    def rename(self, raw: Mapping[str, Any]) -> Row:
-        self.seen.update(map(_key, raw))
-        row = {_key(name): value for name, value in raw.items() if not _blank(value)}
-        if len(row) < sum(not _blank(value) for name, value in raw.items() if name) + ("" in row):
-            raise ValueError("two of its columns have the same name but for letter case")
-        return {name: value for name, value in row.items() if name not in self._sources} | {
-            name: row[column] for name, column in self._sources.items() if column in row
-        }
+_LEADING_MARKERS = re.compile(rf"(?:{IMAGE_MARKER}\s*)*")
+_SPELT_CHAT = re.compile(r"""\[\s*\{\s*["'](?:role|content|from|value)["']""")
+_NAMES_OPTIONS = re.compile("option|choice")
 
 
 @dataclass
@@ -67,84 +37,158 @@ class Reading:
 
     questions: dict[str, Question] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    layouts: Counter[str] = field(default_factory=Counter)  # how many questions came in each
     spool: Spool = field(default_factory=Spool)
 
     def add(self, table: Table, folder: Path, names: Columns) -> None:
-        for place, row in table:
+        """Image paths start from `folder`."""
+        start = str(folder.absolute())
+        for place, raw in table:
             try:
-                if isinstance(row, ValueError):
-                    raise row
+                if isinstance(raw, ValueError):
+                    raise raw
+                row, layout = names.rename(raw)
                 position = len(self.questions) + len(self.problems)
-                question = self._question(names.rename(row), str(position), folder, names)
-                if self.questions.setdefault(question.id, question) is not question:
-                    raise ValueError(f"the id {question.id!r} is used twice")
+                row["id"] = _text("id", row["id"]) if "id" in row else str(position)
+                if row["id"] in self.questions:
+                    if layout == PLAIN:
+                        raise ValueError(f"the id {row['id']!r} is used twice")
+                    row["id"] += f"#{position}"  # other trainers do not read ids, and LLaVA's repeat
+                # ms-swift and verl start paths from the working directory.
+                chat = self._chat(row, [start] if layout == PLAIN else [start, os.getcwd()], names)
+                self.questions[row["id"]] = _question(row, chat, layout, names, position < HEADERS_READ)
+                self.layouts[layout] += 1
             except ValueError as error:
                 self.problems.append(f"{place}: {error}")
-        if unseen := names.mapped - names.seen:
-            raise InputError(f"no row has the mapped column {min(unseen)!r}")
 
-    def _question(self, row: Row, default_id: str, folder: Path, names: Columns) -> Question:
-        if missing := [name for name in names.required if name not in row]:
-            raise ValueError(f"no {' and no '.join(missing)}; the row has {', '.join(row) or 'nothing'}")
-        options = _options(row, names.seen)
-        answer = _choice(row["answer"], options, names.answer_kind) if options else _text("answer", row["answer"])
-        image = self.image_source(row["image"], folder) if "image" in names.required else None
-        try:
-            size = None if image is None or (callable(image) and not isinstance(image, Encoded)) else image_size(image)
-        except IMAGE_ERRORS as error:
-            raise ValueError(f"cannot read the image: {error}") from None
-        return Question(
-            id=_text("id", row.get("id", default_id)),
-            image=image,
-            question=_text("question", row["question"]),
-            answer=answer,
-            options=[_text("an option", option) for option in options],
-            boxes=_boxes(as_list("boxes", row.get("boxes", [])), size),
-            free_text=_switch("free_text", row["free_text"]) if "free_text" in row else None,
-            **{name: _text(name, row[name]) for name in ("category", "cluster") if name in row},
-        )
+    def _chat(self, row: Row, folders: list[str], names: Columns) -> Chat:
+        """The row's prompt, images and written turns, from whichever columns hold them."""
+        given = [] if names.without_images else _listed(row.get("image", []))
+        images = [self._image_source(image, folders) for image in given if image is not None]
+        question, written = _messages(row.get("question")), _messages(row.get("messages"))
+        chat = Chat([], row.get("question", ""), images, [WrittenTurn(*turn) for turn in row.get("written_turns", ())])
+        if question or written:
+            opening = question or [{"role": "user", "content": chat.question}]
+            read = read_chat([*opening, *written], images, lambda image: self._image_source(image, folders))
+            chat = read if question else chat._replace(images=read.images, written_turns=read.written_turns)
+        if row.get("earlier_turns"):
+            turns = [*as_list("earlier_turns", row["earlier_turns"]), {"role": "user", "content": "?"}]
+            chat.earlier_turns[:0] = read_chat(turns, [], Path).earlier_turns
+        if "system" in row and not any(turn["role"] == "system" for turn in chat.earlier_turns):
+            chat.earlier_turns.insert(0, {"role": "system", "content": _text("system", row["system"])})
+        return chat._replace(images=[]) if names.without_images else chat
 
-    def image_source(self, value: Any, folder: Path) -> ImageSource:
-        if isinstance(value, list):
-            if len(value) != 1:
-                raise ValueError(f"a question needs one image, and this row has {len(value)}")
-            [value] = value
-        if isinstance(value, dict):  # as `datasets` stores an image
-            value = value.get("bytes") or value.get("path")
-        if isinstance(value, bytes | Image.Image) or callable(value):
-            return self.spool.store(value) if isinstance(value, bytes) else value
+    def _image_source(self, value: Any, folders: list[str]) -> ImageSource:
+        if isinstance(value, dict):  # as `datasets`, verl and OpenAI's messages hold an image
+            value = next(filter(None, map(value.get, ("bytes", "path", "image", "url"))), None)
         if not isinstance(value, str | Path):
+            if isinstance(value, bytes | Image.Image) or callable(value):
+                return self.spool.store(value) if isinstance(value, bytes) else value
             raise ValueError(f"image must be a path or base64 text, not a {type(value).__name__}")
-        text = str(value).strip()
-        if len(text) < 4096 and (path := _find_file(text, folder)):
-            return path
+        text = str(value).strip().removeprefix("file://")
+        for folder in folders:
+            if len(text) < 4096 and (path := _find_file(text, folder)):
+                return path
         if embedded := _BASE64.fullmatch(text):
             return self.spool.store(base64.b64decode(embedded[1] or embedded[2] or ""))
-        raise ValueError(f"no image file at {folder / text!s:.300}" + "; addresses are not fetched" * ("://" in text))
+        where = os.path.join(folders[0], text)
+        raise ValueError(f"no image file at {where:.300}" + "; addresses are not fetched" * ("://" in text))
 
 
-def _find_file(text: str, folder: Path) -> Path | None:
-    parts = text.replace("\\", "/")
-    paths = [folder / parts]
-    if re.match(r"[A-Za-z]:/", parts):  # from a Windows drive: the longest end of it that is beside the file
-        names = parts.split("/")
-        paths = [folder.joinpath(*names[start:]) for start in range(1, len(names))]
-    # Unlike Path.is_file, this accepts names that are too long.
-    return next((path.absolute() for path in paths if os.path.isfile(path)), None)
-
-
-def _key(name: Any) -> str:
-    return str(name).strip().lower()
-
-
-def _blank(value: Any) -> bool:
-    return (
-        value is None or (isinstance(value, str) and not value.strip()) or (type(value) is float and math.isnan(value))
+def _question(row: Row, chat: Chat, layout: str, names: Columns, read_headers: bool) -> Question:
+    earlier, text, images, written = chat
+    answers = _answers(row, written, layout, names)
+    if images or (layout != PLAIN and IMAGE_MARKER not in str(text)):
+        names.found.add("image")
+    present = {"image": images, "question": not is_blank(text), "answer": answers}
+    if missing := [name for name in names.required if not present[name]]:
+        has = [name for name in row if name not in ("id", "other_columns", *missing)]
+        raise ValueError(f"no {' and no '.join(missing)}; the row has {', '.join(has) or 'nothing'}")
+    options = _options(row, answers[0], names.seen)
+    if options and len(answers) > 1:
+        raise ValueError('with options, a list of answers is ambiguous; write "A, C" if both must be chosen')
+    text, boxes = _text("question", text), as_list("boxes", row["boxes"]) if "boxes" in row else []
+    if names.without_images:
+        text = text.replace(IMAGE_MARKER, "").strip()
+        earlier = [{**turn, "content": turn["content"].replace(IMAGE_MARKER, "")} for turn in earlier]
+    elif text.startswith(IMAGE_MARKER) and all(turn["role"] == "system" for turn in earlier):
+        rest = _LEADING_MARKERS.sub("", text, count=1)  # images come first anyway
+        text = rest if rest and text.count(IMAGE_MARKER) == len(images) and IMAGE_MARKER not in rest else text
+    sizes = [_checked_size(image, read_headers or bool(boxes)) for image in images]
+    question = Question(
+        id=row["id"],
+        image=tuple(images) if len(images) > 1 else next(iter(images), None),
+        question=text,
+        answer=_choice(answers[0], options, names.answer_kind) if options else _text("answer", answers[0]),
+        options=[_text("an option", option) for option in options],
+        category=_text("category", row["category"]) if "category" in row else None,
+        boxes=_boxes(boxes, sizes[0] if sizes else None) if boxes else [],
+        free_text=_switch("free_text", row["free_text"]) if "free_text" in row else None,
+        cluster=_text("cluster", row["cluster"]) if "cluster" in row else None,
+        other_answers=tuple(_text("an answer", answer) for answer in answers[1:]),
+        earlier_turns=tuple(earlier),
+        written_turns=tuple(written),
+        other_columns=row["other_columns"],
     )
+    if earlier or IMAGE_MARKER in question.text:
+        question.check_markers()
+    return question
+
+
+def _answers(row: Row, written: list[WrittenTurn], layout: str, names: Columns) -> list[Any]:
+    """The accepted answers, the commonest first. Without a column for them, the one that the written turns end on."""
+    given = row.get("answer", [])
+    if "answer" not in row and written and written[-1].reply and not written[-1].calls:
+        given, layout = written[-1].reply, "written"
+        names.found.add("answer")
+    elif isinstance(given, str) and given == row["other_columns"].get("answers"):
+        given = _listed(given)
+    answers = given if isinstance(given, list) else [given]
+    answers = [item.get("answer") if isinstance(item, dict) else item for item in answers]  # as VQAv2 has them
+    if layout != PLAIN:  # other trainers keep the answer in the markup that their rewards look for
+        answers = [(isinstance(item, str) and extract_answer(item)) or item for item in answers]
+    if len(answers) > 1:
+        answers = [item for item in answers if not is_blank(item)]
+        answers.sort(key=answers.copy().count, reverse=True)
+    return answers + _listed(row["other_answers"]) if answers and "other_answers" in row else answers
+
+
+def _listed(value: Any) -> list[Any]:
+    """A list, a cell that spells one, or else a single item."""
+    if isinstance(value, str) and value.startswith(('["', "['", "[{", "[]")):
+        return as_list("this cell", value)
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _messages(value: Any) -> list[Any]:
+    """The value as a conversation; empty if it is something else."""
+    if isinstance(value, str) and _SPELT_CHAT.match(value):
+        return as_list("a conversation", value)
+    return value if isinstance(value, list) and value and isinstance(value[0], dict) else []
+
+
+def _checked_size(image: ImageSource, read_header: bool) -> tuple[int, int] | None:
+    try:
+        if (callable(image) and not isinstance(image, Encoded)) or (not read_header and looks_like_image(image)):
+            return None
+        return image_size(image)
+    except IMAGE_ERRORS as error:
+        raise ValueError(f"cannot read the image: {error}") from None
+
+
+def _find_file(text: str, folder: str) -> Path | None:
+    parts = text.replace("\\", "/")
+    ends = [parts]
+    if parts[1:3] == ":/":  # from a Windows drive: the longest end of it that is beside the file
+        ends = [parts.split("/", start)[-1] for start in range(1, parts.count("/") + 1)]
+    for end in ends:
+        if os.path.isfile(path := os.path.join(folder, end)):  # unlike Path.is_file, it accepts names that are too long
+            return Path(path)
+    return None
 
 
 def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str | int | float | Decimal) or _blank(value):
+    if not isinstance(value, str | int | float | Decimal) or is_blank(value):
         raise ValueError(f"{name} must be text or a number, not {value!r:.60}")
     if len(text := str(value).strip()) > MAX_TEXT_CHARACTERS:
         raise ValueError(f"{name} is longer than {MAX_TEXT_CHARACTERS:,} characters")
@@ -152,9 +196,9 @@ def _text(name: str, value: Any) -> str:
 
 
 def _switch(name: str, value: Any) -> bool:
-    if _key(value) not in ("true", "false"):
+    if (word := str(value).strip().lower()) not in ("true", "false"):
         raise ValueError(f"{name} must be true or false, not {value!r:.60}")
-    return _key(value) == "true"
+    return word == "true"
 
 
 def as_list(name: str, value: Any) -> list[Any]:
@@ -177,7 +221,7 @@ def _python_list(text: str) -> Any:
     return ast.literal_eval(text)  # literals only: nothing is run
 
 
-def _options(row: Row, columns: set[str]) -> list[Any]:
+def _options(row: Row, answer: object, columns: set[str]) -> list[Any]:
     """From `options` or `choices`, or else from columns named A, B, C and so on."""
     if given := [name for name in ("options", "choices") if name in row]:
         options = as_list(given[0], row[given[0]])
@@ -190,8 +234,8 @@ def _options(row: Row, columns: set[str]) -> list[Any]:
                 "an empty cell), or move the options left and correct the answer's letter"
             )
         options = [row[letter] for letter in letters if count]
-    unread = [name for name in row if re.search("option|choice", name)] if not options and not given else []
-    if unread and is_letters(normalise(str(row["answer"]))):
+    unread = [name for name in row if _NAMES_OPTIONS.search(name)] if not options and not given else []
+    if unread and is_letters(normalise(str(answer))):
         raise ValueError(
             f"its options seem to be in {', '.join(unread)}. Map a list with --columns options=NAME, "
             "or name the columns A, B, C"
@@ -203,7 +247,10 @@ def _options(row: Row, columns: set[str]) -> list[Any]:
 
 def _choice(given: Any, options: list[Any], kind: str) -> str:
     """The answer among options. One that can name two of them needs a `kind`, and becomes `letter. text`."""
-    answer, texts = _text("answer", given), lettered(_text("an option", option) for option in options)
+    answer = _text("answer", given)
+    if kind != "answer_index" and _is_plain_letter(answer, options):
+        return answer
+    texts = lettered(_text("an option", option) for option in options)
     by_index = {str(index): letter for index, letter in enumerate(texts)}.get(answer)
     if kind == "answer_index":
         if not by_index:
@@ -224,6 +271,12 @@ def _choice(given: Any, options: list[Any], kind: str) -> str:
         ways = " or ".join(f"{name}=answer for {key}. {texts[key]:.40}" for name, key in meanings.items())
         raise ValueError(f"the answer {answer!r} is ambiguous. Write both letter and text, or give --columns {ways}")
     return f"{meanings[kind]}. {texts[meanings[kind]]}"
+
+
+def _is_plain_letter(answer: str, options: list[Any]) -> bool:
+    """The commonest case, which needs no parsing: an option's letter, which no option's text spells."""
+    joined = " ".join(map(str, options)).upper()
+    return answer in lettered(options) and joined.isascii() and not re.search(f"(?<![A-Z]){answer}(?![A-Z])", joined)
 
 
 def _boxes(boxes: list[Any], size: tuple[int, int] | None) -> list[list[float]]:

@@ -37,19 +37,20 @@ def export_mixed(traces: Path, model: str, questions: Sequence[Question], path: 
     with replacing(path) as file:
         for question in questions:
             if question.id in mixed:
-                print(json.dumps({**vars(question), "image": _image_path(question, path)}), file=file)
+                images = [_image_path(question, index, path) for index in range(len(question.images))]
+                row = {**vars(question), "image": images[0] if len(images) == 1 else images, "written_turns": []}
+                print(json.dumps(row, default=str), file=file)
     return len(mixed)
 
 
-def _image_path(question: Question, path: Path) -> str | None:
-    if question.image is None:
-        return None
-    if isinstance(question.image, str | Path):
-        return str(Path(question.image).absolute())
-    if isinstance(question.image, Encoded):
-        content = question.image.read()
+def _image_path(question: Question, index: int, path: Path) -> str:
+    image = question.images[index]
+    if isinstance(image, str | Path):
+        return str(Path(image).absolute())
+    if isinstance(image, Encoded):
+        content = image.read()
     else:
-        question_image(question).save(buffer := BytesIO(), "PNG")
+        question_image(question, index).save(buffer := BytesIO(), "PNG")
         content = buffer.getvalue()
     kind = str(Image.open(BytesIO(content)).format).lower()
     name = Path(f"{path.stem}-images", f"{hashlib.sha256(content).hexdigest()[:24]}.{kind}")

@@ -1,7 +1,8 @@
 """Answering one question at a time with the RTWI vote."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from string import ascii_uppercase
 
@@ -31,6 +32,7 @@ class Answer:
     tokens_saved: int  # against the full budget, as estimated from the warm-up
     tokens_discarded: int  # sampled ahead and not needed; not part of `tokens`
     traces: list[Trace]
+    box_images: list[int] = field(default_factory=list)  # which of the images each box is on
 
 
 class Reasoner:
@@ -49,13 +51,16 @@ class Reasoner:
         self._model = EvaluatedModel(str(model) if model else None, [str(adapter)] if adapter else [], sampler_options)
         self._environment = self._model.environment(self._adapter)
 
-    def ask(self, image: "ImageSource | None", question: str, options: Sequence[str] = ()) -> Answer:
-        """Sample traces and vote. A text-only model takes None for the image."""
+    def ask(
+        self, image: "ImageSource | Sequence[ImageSource] | None", question: str, options: Sequence[str] = ()
+    ) -> Answer:
+        """Sample traces and vote. `image` may be a list; a text-only model takes None."""
         if not question.strip() or isinstance(options, str) or len(options) > len(ascii_uppercase):
             raise InputError(f"give a question, and options as a list of at most {len(ascii_uppercase)} texts")
         options = [str(option) for option in options]
-        source = None if image is None else question_image(Question("asked", image, question, ""))
-        asked = Question("asked", (lambda: source) if source else None, question, "", options)
+        asked = Question("asked", image, question, "", options)
+        sources = [question_image(asked, index) for index in range(len(asked.images))]
+        asked = replace(asked, image=sources or None)
         self._model.family.check_questions([asked])
         self._model.use(self._adapter)
         [traces] = self._model.sample([asked], self._environment, self._vote)
@@ -65,16 +70,17 @@ class Reasoner:
         option = lettered(options).get(candidate or "")
         voters = [ballot for ballot in result.kept or group.ballots if candidate and ballot.candidate]
         backers = [ballot.trace for ballot in voters if same_candidate(ballot.candidate, candidate)]
-        visits = [box for trace in backers for turn in trace.turns for box in turn.boxes]
-        boxes = [list(box) for box in sorted(dict.fromkeys(map(tuple, visits)), key=lambda box: -visits.count([*box]))]
+        visits = Counter(crop for trace in backers for turn in trace.turns for crop in turn.crops)
+        crops = [crop for crop, _ in visits.most_common()]
         return Answer(
             answer=candidate if option else result.answer,
             option=option,
             share=result.share,
-            boxes=boxes,
-            crops=[source.crop((left, top, right, bottom)) for left, top, right, bottom in boxes] if source else [],
+            boxes=[box for _, *box in crops],
+            crops=[sources[index].crop((left, top, right, bottom)) for index, left, top, right, bottom in crops],
             tokens=result.tokens,
             tokens_saved=max(group.full_tokens(self._vote) - result.tokens, 0),
             tokens_discarded=sum(trace.discarded_tokens for trace in traces),
             traces=traces,
+            box_images=[index for index, *_ in crops],
         )

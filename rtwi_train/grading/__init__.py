@@ -16,6 +16,7 @@ _DIGITS = re.compile("[0-9]+")
 _ASKS_TO_CHOOSE = re.compile(r"(?i:select|choose|choice|option|which (?:two|three|of))|\bA(?:-| to )[C-J]\b")
 _ASKS_FOR_ORDER = re.compile(r"(?i)\b(?:(?<!in )order|in order(?! to)|(?:re)?arrange|rank|sort|path|route|\w+est to)\b")
 _CLAUSE = re.compile(r"\w (?:is|are|was|were|has|have)\b|^(?:It|He|She|They|There)[ ']|\w[是在有了]\w\w")
+_FEW_WORDS = re.compile(r"(?:[A-Za-z0-9.,-]+ ){0,2}[A-Za-z0-9.,$-]*[A-Za-z0-9%]")
 _UNSPACED_SCRIPT = re.compile("[\u0e00-\u0e7f\u3040-\u9fff]")  # Thai, Japanese and Chinese
 
 
@@ -30,14 +31,19 @@ def is_correct(trace: Trace) -> bool | None:
         return None
     if trace.verdict:
         return trace.verdict == "right"
-    return same_answer(trace.answer, trace.ground_truth, trace.options, trace.question)
+    return is_accepted(trace.answer, trace.asked)
 
 
 def is_correct_ignoring_format(trace: Trace) -> bool | None:
     """As `is_correct`, but a finished trace with no box is graded on what its last turn plainly states."""
     if trace.answer is not None or trace.ground_truth is None or not trace.finished or not trace.turns:
         return is_correct(trace)
-    return same_answer(stated_answer(trace.turns[-1].text), trace.ground_truth, trace.options, trace.question)
+    return is_accepted(stated_answer(trace.turns[-1].text), trace.asked)
+
+
+def is_accepted(answer: str | None, question: Question) -> bool:
+    """Whether an extracted answer is any of the question's, by rule."""
+    return any(same_answer(answer, truth, question.options, question.question) for truth in question.answers)
 
 
 def same_answer(answer: str | None, truth: str, options: Sequence[str] = (), question: str = "") -> bool:
@@ -78,6 +84,8 @@ def needs_judge(question: Question) -> bool:
     """Whether the gold answer is free text, which rules cannot grade. Names, lists and formulas are not."""
     if question.free_text is not None or question.options:
         return bool(question.free_text)
+    if _FEW_WORDS.fullmatch(question.answer):  # the commonest case, which needs no cleaning
+        return bool(_CLAUSE.search(question.answer))
     for phrase in re.split(", | and ", text := clean(question.answer)):
         # Words of two letters or more that are no part of a formula or a code.
         words = re.findall(r"(?<!\S)[^\W\d_][^\s\d\\^=+*/_(]+(?!\S)", phrase)

@@ -12,7 +12,7 @@ from rtwi_train.core.addresses import check_address
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.question import Question
 from rtwi_train.core.trace import Trace
-from rtwi_train.grading import needs_judge, rules_can_grade
+from rtwi_train.grading import is_accepted, needs_judge, rules_can_grade
 
 if TYPE_CHECKING:
     from httpx2 import Request
@@ -71,8 +71,11 @@ class Judge:
         cases: dict[tuple[str, str, str], list[Trace]] = {}
         for trace in traces:
             answer, truth = trace.answer, trace.ground_truth
-            if answer is not None and truth is not None and not rules_can_grade(answer, truth, trace.options):
-                cases.setdefault((trace.question, truth, answer), []).append(trace)
+            if answer is None or truth is None or is_accepted(answer, trace.asked):
+                continue
+            if not all(rules_can_grade(answer, accepted, trace.options) for accepted in trace.asked.answers):
+                reference = " OR ".join(dict.fromkeys(trace.asked.answers))
+                cases.setdefault((trace.question, reference, answer), []).append(trace)
         with ThreadPoolExecutor(CONCURRENCY) as pool:
             for alike, verdict in zip(cases.values(), pool.map(self._verdict, cases), strict=True):
                 for trace in alike:

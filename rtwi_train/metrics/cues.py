@@ -18,16 +18,17 @@ def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def cue_measures(traces: Sequence[Trace]) -> tuple[float, float]:
     """mIoU with the gold boxes, and consistency between traces. Traces without a crop are left out."""
-    owned = [(index, box) for index, trace in enumerate(traces) for turn in trace.turns for box in turn.boxes]
+    owned = [(index, *crop) for index, trace in enumerate(traces) for turn in trace.turns for crop in turn.crops]
     if not owned:
         return math.nan, math.nan
-    owners, boxes = (np.array(column) for column in zip(*owned, strict=True))
+    table = np.array(owned)
+    owners, images, boxes = table[:, 0].astype(int), table[:, 1], table[:, 2:]
     miou = consistency = math.nan
     if gold := traces[0].gold_boxes:
-        best = overlaps(boxes, np.array(gold)).max(1)
+        best = overlaps(boxes, np.array(gold)).max(1) * (images == 0)  # gold boxes are on the first image
         miou = float(np.average(best, weights=1 / np.bincount(owners)[owners]))
     if (others := owners[:, None] != owners).any():
-        consistency = float(overlaps(boxes, boxes)[others].mean())
+        consistency = float((overlaps(boxes, boxes) * (images[:, None] == images))[others].mean())
     return miou, consistency
 
 

@@ -1,17 +1,19 @@
 """What all traces of a run have in common, and how a question becomes a prompt."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
+from jinja2 import TemplateError
 from PIL import Image
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.plugins import Function
-from rtwi_train.core.question import Question
+from rtwi_train.core.question import IMAGE_MARKER, Question
 from rtwi_train.core.settings import CROP_WITHHELD, NO_TOOL, Settings, load_settings, overridden
 from rtwi_train.data.images import question_image
-from rtwi_train.models.families.base import Family
+from rtwi_train.models.families.base import Family, Shape
 from rtwi_train.models.segment import Picture, Segment
 from rtwi_train.rollout.dialogue import Dialogue, dialogue_for
 from rtwi_train.rollout.tools import Toolbox
@@ -42,26 +44,53 @@ class Environment:
         settings = overridden(saved, overrides)
         return cls(family, settings, toolbox, dialogue_for(settings))
 
-    def open_image(self, question: Question) -> "SourceImage | None":
-        return None if question.image is None else SourceImage(self, question_image(question))
+    def open_image(self, question: Question, index: int = 0) -> "SourceImage | None":
+        """One of the question's images; None if it has none."""
+        return SourceImage(self, question_image(question, index)) if question.images else None
 
-    def prompt(self, question: Question, source: "SourceImage | None" = None) -> "Prompt":
-        """`source` is the question's image, if that is open already."""
-        source = source or self.open_image(question)
-        tokens = self.family.fill(self._template, [source.overview, question.text] if source else [question.text])
+    def prompt(self, question: Question, opened: "Sequence[SourceImage | None]" = ()) -> "Prompt":
+        """`opened` holds the question's images, where they are open already."""
+        known = enumerate(opened or [None] * len(question.images))
+        sources = [source or SourceImage(self, question_image(question, index)) for index, source in known]
+        turns = [(role, list(filter(None, re.split(f"({IMAGE_MARKER})", text)))) for role, text in question.turns]
+        turns.sort(key=lambda turn: turn[0] != "system")
+        try:
+            question.check_markers()
+            template = self._template(tuple((role, tuple(map(_edges, parts))) for role, parts in turns))
+        except (ValueError, TemplateError) as error:
+            raise InputError(f"question {question.id!r}: {error}") from None
+        overviews = (source.overview for source in sources)
+        contents = [next(overviews) if part == IMAGE_MARKER else part.strip() for _, parts in turns for part in parts]
+        tokens = self.family.fill(template, contents)
         if len(tokens) >= self.family.context_length:
             raise InputError(
                 f"question {question.id!r}: its prompt has {len(tokens):,} tokens, and the model reads "
                 f"{self.family.context_length:,}. Shorten it or lower max_pixels"
             )
-        return Prompt(self, question, tokens, source)
+        return Prompt(self, question, tokens, sources)
+
+    def picture(self, image: Image.Image) -> Picture:
+        """A tool's result at the size the model sees."""
+        if self.control == CROP_WITHHELD:
+            image = Image.new("RGB", image.size, "grey")
+        return self.family.picture(image, self.settings.crop_min_pixels, self.settings.crop_max_pixels)
 
     @cached_property
-    def _template(self) -> str:
+    def _template(self) -> Callable[[Shape], str]:
+        return lru_cache(maxsize=256)(self._render)
+
+    def _render(self, shape: Shape) -> str:
         system, describe = self.settings.system_prompt, self.settings.describe_tools
         if describe and self.dialogue.instruction:
             system = f"{system} {self.dialogue.instruction}".lstrip()
-        return self.family.prompt_template(system, self.toolbox.schemas if describe and self.control != NO_TOOL else [])
+        several = sum(parts.count(None) for _, parts in shape) > 1
+        schemas = self.toolbox.schemas if several else self.toolbox.schemas_for_one_image
+        return self.family.prompt_template(system, schemas if describe and self.control != NO_TOOL else [], shape)
+
+
+def _edges(part: str) -> tuple[str, str] | None:
+    start = len(part) - len(part.lstrip())
+    return None if part == IMAGE_MARKER else (part[:start], part[start + len(part.strip()) :])
 
 
 @dataclass(frozen=True)
@@ -71,7 +100,7 @@ class Prompt:
     environment: Environment
     question: Question
     tokens: Segment
-    source: "SourceImage | None"
+    sources: "list[SourceImage]"
 
 
 class SourceImage:
@@ -85,15 +114,7 @@ class SourceImage:
         self._crops: dict[tuple[int, ...], Picture] = {}
 
     def picture(self, view: View) -> Picture:
-        """A tool's result at the size the model sees."""
-        if view.source is not self.image:
-            return self._resize(view.image)
+        """A crop of it, at the size the model sees."""
         if view.box not in self._crops:
-            self._crops[view.box] = self._resize(view.image)
+            self._crops[view.box] = self._environment.picture(view.image)
         return self._crops[view.box]
-
-    def _resize(self, image: Image.Image) -> Picture:
-        settings = self._environment.settings
-        if self._environment.control == CROP_WITHHELD:
-            image = Image.new("RGB", image.size, "grey")
-        return self._environment.family.picture(image, settings.crop_min_pixels, settings.crop_max_pixels)

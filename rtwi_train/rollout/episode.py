@@ -19,21 +19,25 @@ class Episode(Transcript):
 
     def __init__(self, prompt: Prompt, idx: int) -> None:
         environment, question = prompt.environment, prompt.question
-        asked = replace(question, image=None, options=list(question.options), boxes=list(map(list, question.boxes)))
+        boxes = list(map(list, question.boxes))
+        asked = replace(question, image=None, written_turns=(), options=list(question.options), boxes=boxes)
         family, vocab_size = environment.family, environment.family.config.get_text_config().vocab_size
         provenance = Provenance(control=environment.control, thinking=family.thinking, vocab_size=vocab_size)
         super().__init__(prompt.tokens, Segment(), Trace(asked, idx, provenance=provenance))
         self.sampler_logprobs: list[float] = []  # of the sampled tokens, at the sampling temperature
         self.pictures_at: list[tuple[int, Picture]] = []  # the suffix's, each with where its observation starts
-        self._environment, self._source = environment, prompt.source
-        self._views = [prompt.source.view] if prompt.source else []  # the images that a call can name
+        self._environment, self._sources = environment, prompt.sources
+        self.views = [source.view for source in prompt.sources]  # the images that a call can name
 
     def request(self, watch: Watch | None = None) -> Request:
         max_tokens = min(self._room, self._environment.settings.max_turn_tokens)
         return Request(self, max_tokens, self._environment.family.stop_ids, watch)
 
-    def take_turn(self, sample: Sample) -> Segment | None:
-        """Record a turn. Returns what the model reads next, or None when the trace is over."""
+    def take_turn(self, sample: Sample, results: list[Result] | None = None) -> Segment | None:
+        """Record a turn. Returns what the model reads next, or None when the trace is over.
+
+        With `results`, as a demonstration may have them, its calls are not run.
+        """
         environment, family = self._environment, self._environment.family
         ended = sample.ids[-1] in family.stop_ids
         text, token_lengths = family.tokens.spell(sample.ids[:-1] if ended else sample.ids)
@@ -49,7 +53,7 @@ class Episode(Transcript):
         turn.call_spans = [[offset + call.span[0], offset + call.span[1]] for call in calls]
         if len(self.trace.turns) >= environment.settings.max_turns:
             return self._stop("turn_limit")
-        return self._observe(calls, turn)
+        return self._observe(calls, turn, results)
 
     @property
     def _room(self) -> int:
@@ -68,20 +72,31 @@ class Episode(Transcript):
                 return follow_up
         return self._stop("no_answer" if trace.pred_answer is None else "answer")
 
-    def _observe(self, calls: list[Call], turn: Turn) -> Segment | None:
-        environment, source = self._environment, self._source
-        assert source is not None  # a model that reads no images makes no calls
-        refusal: list[Result] = [Failure("no tools are available; answer from the image")]
-        results = refusal if environment.control == NO_TOOL else environment.toolbox.run(calls, self._views)
-        shown = [source.picture(result) if isinstance(result, View) else str(result) for result in results]
+    def _observe(self, calls: list[Call], turn: Turn, results: list[Result] | None) -> Segment | None:
+        environment = self._environment
+        if environment.control == NO_TOOL:
+            results = [Failure("no tools are available; answer from the image")]
+        results = results or environment.toolbox.run(calls, self.views)
+        shown = [self._picture(result) if isinstance(result, View) else str(result) for result in results]
         if not self._read(observation := environment.family.observation(shown)):
             return self._stop("token_limit")
         views = [result for result in results if isinstance(result, View)]
-        turn.boxes = [list(view.box) for view in views if view.source is source.image]
+        crops = [(number, view.box) for view in views if (number := self._number_of(view)) is not None]
+        turn.boxes = [list(box) for _, box in crops]
+        turn.box_images = [number for number, _ in crops] if any(number for number, _ in crops) else []
         turn.other_images = len(views) - len(turn.boxes)
         turn.errors = [result.message for result in results if isinstance(result, Failure)]
-        self._views += views
+        for view, picture in zip(views, observation.pictures, strict=True):
+            self.views.append(replace(view, extent=picture.image.size) if environment.family.boxes_in_pixels else view)
         return observation
+
+    def _number_of(self, view: View) -> int | None:
+        """Which of the question's images it is a crop of, if any."""
+        return next((number for number, source in enumerate(self._sources) if source.image is view.source), None)
+
+    def _picture(self, view: View) -> Picture:
+        number = self._number_of(view)
+        return self._environment.picture(view.image) if number is None else self._sources[number].picture(view)
 
     def _read(self, segment: Segment) -> bool:
         """Add what follows a reply: whole, so that no image is cut, or not at all if no token could follow it."""
@@ -105,7 +120,7 @@ class Episode(Transcript):
 
     def _stop(self, reason: str) -> Segment | None:
         self.trace.stop_reason = reason
-        self._source, self._views = None, []  # full-resolution images are large, and episodes outlive the rollout
+        self._sources, self.views = [], []  # full-resolution images are large, and episodes outlive the rollout
         return None
 
 

@@ -17,7 +17,7 @@ from rtwi_train.core.errors import InputError
 from rtwi_train.core.plugins import Function, named_functions
 from rtwi_train.data.images import load_image
 from rtwi_train.models.families.base import Call, Schema
-from rtwi_train.rollout.zoom import View, image_zoom_in_tool, zoom_by_pixels
+from rtwi_train.rollout.zoom import View, image_zoom_in_tool, zoom_by_pixels, zoom_first_by_pixels
 
 MAX_CALLS_A_TURN = 8
 MAX_ERROR_CHARACTERS = 200
@@ -48,6 +48,9 @@ class Toolbox:
         self._reported: set[str] = set()
         self.names = list(self._tools)
         self.schemas = [_schema(name, tool) for name, tool in self._tools.items()]
+        # DeepEyes' models know a zoom without img_idx, so they are told of it only when a question has several images.
+        first = [_schema(self.names[0], zoom_first_by_pixels)] if boxes_in_pixels else self.schemas[:1]
+        self.schemas_for_one_image = first + self.schemas[1:]
         self._signatures = {name: inspect.signature(tool) for name, tool in self._tools.items()}
 
     def run(self, calls: list[Call], images: list[View]) -> list[Result]:

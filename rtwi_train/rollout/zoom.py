@@ -35,19 +35,32 @@ def image_zoom_in_tool(images: list[View], bbox_2d: list[float], label: str = ""
         label: What the part shows.
         img_idx: Which image to zoom into. 0 is the first, and each crop takes the next number.
     """
+    if not images:
+        raise ValueError("there is no image to zoom into")
     if type(img_idx) not in (int, float) or img_idx not in range(len(images)):
         raise ValueError(f"img_idx must be from 0 to {len(images) - 1}")
     return _zoom(images[int(img_idx)], bbox_2d)
 
 
-def zoom_by_pixels(images: list[View], bbox_2d: list[float], label: str = "") -> View:
+def zoom_by_pixels(images: list[View], bbox_2d: list[float], label: str = "", img_idx: int = 0) -> View:
+    """Show part of an image at full resolution.
+
+    Args:
+        bbox_2d: The part, as [x1, y1, x2, y2] in pixels from the top left corner.
+        label: What the part shows.
+        img_idx: Which image to zoom into. 0 is the first, and each crop takes the next number.
+    """
+    return image_zoom_in_tool(images, bbox_2d, label, img_idx)
+
+
+def zoom_first_by_pixels(images: list[View], bbox_2d: list[float], label: str = "") -> View:
     """Show part of the first image at full resolution.
 
     Args:
         bbox_2d: The part, as [x1, y1, x2, y2] in pixels from the top left corner.
         label: What the part shows.
     """
-    return _zoom(images[0], bbox_2d)
+    return zoom_by_pixels(images, bbox_2d, label)
 
 
 def box_for_call(box: Sequence[float], size: tuple[int, int], extent: tuple[int, int] = (SCALE, SCALE)) -> list[int]:

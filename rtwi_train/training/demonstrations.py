@@ -1,53 +1,59 @@
 """Demonstrations for the cold start, played through the same episodes as rollouts."""
 
+import math
 import random
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rtwi_train.backends.sampling import Sample
 from rtwi_train.core.errors import InputError
-from rtwi_train.core.question import Question, lettered
+from rtwi_train.core.question import ZOOM_TOOL, Question, WrittenTurn, lettered
 from rtwi_train.core.trace_files import read_traces
 from rtwi_train.data import DataSource
-from rtwi_train.grading import is_correct, normalise
-from rtwi_train.models.families.base import Family
+from rtwi_train.data.images import IMAGE_ERRORS, load_image
+from rtwi_train.grading import extract_answer, is_correct, normalise
+from rtwi_train.models.families.base import Family, Message
 from rtwi_train.rollout.dialogue import AGAIN, dialogue_for
 from rtwi_train.rollout.environment import Environment, Prompt
 from rtwi_train.rollout.episode import Episode
-from rtwi_train.rollout.tools import MAX_CALLS_A_TURN
-from rtwi_train.rollout.zoom import box_for_call
+from rtwi_train.rollout.tools import MAX_CALLS_A_TURN, Result
+from rtwi_train.rollout.zoom import SCALE, View, box_for_call
 from rtwi_train.training.config import ColdStartConfig
 from rtwi_train.training.preparing import training_questions
 
 
 @dataclass(frozen=True)
 class Script:
-    """A question, with recorded turns as (text, token ids); without any, it zooms into its boxes and answers."""
+    """A question, with recorded or written turns. Without either, it zooms into any boxes that it has, and answers."""
 
     question: Question
-    turns: Sequence[tuple[str, list[int]]] = ()
+    turns: Sequence[tuple[str, list[int]]] = ()  # recorded, as text and token ids
+    written: Sequence[WrittenTurn] = ()
 
 
 def load_scripts(args: ColdStartConfig, data: DataSource | None) -> list[Script]:
     questions = training_questions(args, data)
     if args.traces:
         return scripts_from_traces(questions, Path(args.traces))
-    return scripts_from_boxes(questions, args.data or "train_dataset")
+    return scripts_from_rows(questions)
 
 
-def scripts_from_boxes(questions: list[Question], source: str) -> list[Script]:
-    if bad := [
-        question
-        for question in questions
-        if not (question.image is not None) <= len(question.boxes) <= MAX_CALLS_A_TURN
-    ]:
-        raise InputError(
-            f"{source}: a cold start needs 1 to {MAX_CALLS_A_TURN} boxes in every row, or a trace file in `traces`. "
-            f"{len(bad)} of {len(questions)} rows fail that; the first, id {bad[0].id!r}, has {len(bad[0].boxes)}"
-        )
-    return [Script(question) for question in questions]
+def scripts_from_rows(questions: list[Question]) -> list[Script]:
+    """A written turn that is only the answer counts as none, so that such a row is taught as a plain one."""
+    scripts, kinds = [], Counter[str]()
+    for question in questions:
+        is_bare = list(question.written_turns) in ([], [WrittenTurn("", question.answer, [], [])])
+        if is_bare and len(question.boxes) > MAX_CALLS_A_TURN:
+            raise InputError(
+                f"question {question.id!r} has {len(question.boxes)} boxes, and a turn holds {MAX_CALLS_A_TURN}"
+            )
+        scripts.append(Script(question, written=() if is_bare else question.written_turns))
+        kinds["written turns" if not is_bare else "boxes" if question.boxes else "the answer alone"] += 1
+    print("Demonstrations:", ", ".join(f"{count:,} from {kind}" for kind, count in kinds.items()), file=sys.stderr)
+    return scripts
 
 
 def scripts_from_traces(questions: list[Question], path: Path) -> list[Script]:
@@ -59,7 +65,7 @@ def scripts_from_traces(questions: list[Question], path: Path) -> list[Script]:
             raise InputError(f"{path}: question {trace.qid!r} is not in the data; `data` must be what was evaluated")
         if len(trace.turns) != len(trace.turn_boundaries):
             raise InputError(f"{path}: question {trace.qid!r} has no turn texts to learn from")
-        if trace.ground_truth != question.answer:
+        if trace.asked.answers != question.answers:
             trace.asked, trace.scoring.verdict = question, None
         if is_correct(trace) and not trace.control and not any(turn.errors for turn in trace.turns):
             ids = (trace.token_ids[first : last + 1] for first, last in trace.turn_boundaries)
@@ -83,6 +89,7 @@ class Demonstrations:
         )
         for script in scripts:
             _check_turns(environment, script)
+            _check_written(environment, script)
 
     def __len__(self) -> int:
         return len(self.scripts)
@@ -90,10 +97,12 @@ class Demonstrations:
     def __getitem__(self, index: int) -> Episode:
         family, script = self._environment.family, self.scripts[index]
         episode = Episode(prompt := self._environment.prompt(script.question), 0)
-        turns = script.turns or [(family.write_reply(reply), []) for reply in self._replies(prompt)]
-        for number, (text, ids) in enumerate(turns, 1):
-            going_on = episode.take_turn(Sample(_turn_ids(family, text, ids))) is not None
-            if going_on != (number < len(turns)):
+        recorded = script.turns or [(family.write_reply(reply), []) for reply in self._replies(prompt)]
+        count = len(script.written or recorded)
+        turns = _rendered(script, episode, family) if script.written else ((*turn, []) for turn in recorded)
+        for number, (text, ids, results) in enumerate(turns, 1):
+            going_on = episode.take_turn(Sample(_turn_ids(family, text, ids)), results) is not None
+            if going_on != (number < count):
                 raise InputError(
                     f"question {script.question.id!r}: turn {number} of its demonstration does not replay with "
                     f"{family.name} ({episode.trace.stop_reason}). Is the trace from another model family?"
@@ -105,8 +114,8 @@ class Demonstrations:
     def _replies(self, prompt: Prompt) -> list[str]:
         """A zoom into the question's boxes, and its answer."""
         family, question, replies = self._environment.family, prompt.question, []
-        if prompt.source and question.boxes:
-            size, extent = prompt.source.image.size, prompt.source.view.extent
+        if prompt.sources and question.boxes:
+            size, extent = prompt.sources[0].image.size, prompt.sources[0].view.extent
             replies.append(family.write_zooms([box_for_call(box, size, extent) for box in question.boxes]))
         # Not seeded by the id alone: a built-in scene is, and the guesses would give its answer away.
         rng = random.Random(f"cycles of {question.id}")
@@ -118,19 +127,73 @@ class Demonstrations:
         return self._environment.dialogue.demonstration([*replies, family.write_answer(_gold(question))], guess, rng)
 
 
+def _rendered(script: Script, episode: Episode, family: Family) -> Iterator[tuple[str, list[int], list[Result]]]:
+    """Written turns in the model's syntax, with the results to show. Each must be played before the next is made."""
+    question = script.question
+    for turn in script.written:
+        reply = turn.reply
+        if turn.calls:
+            calls = [_in_pixels(*call, episode.views) for call in turn.calls] if family.boxes_in_pixels else turn.calls
+            reply = f"{reply}\n{family.write_calls(calls)}"
+        elif not extract_answer(reply):
+            reply = f"{'' if reply == question.answer else reply}\n{family.write_answer(_gold(question))}"
+        yield family.write_reply(reply.strip(), turn.reasoning), [], _stored_results(question, turn)
+
+
+def _in_pixels(name: str, arguments: Message, views: list[View]) -> tuple[str, Message]:
+    if name != ZOOM_TOOL:
+        return name, arguments
+    index = int(arguments.get("img_idx", 0))
+    extent = views[index].extent if index < len(views) else (SCALE, SCALE)  # else a crop of this very turn
+    converted = {**arguments, "bbox_2d": box_for_call(arguments["bbox_2d"], (SCALE, SCALE), extent)}
+    return name, {key: value for key, value in converted.items() if index or key != "img_idx"}
+
+
+def _stored_results(question: Question, turn: WrittenTurn) -> list[Result]:
+    """Zooms are made again, as in a rollout. Other tools' results come from the row, if it holds them whole."""
+    is_whole = all(isinstance(result, str) or result["image"] for result in turn.results)
+    if not is_whole or all(name == ZOOM_TOOL for name, _ in turn.calls):
+        return []
+    try:
+        return [item if isinstance(item, str) else View.whole(load_image(item["image"])) for item in turn.results]
+    except IMAGE_ERRORS as error:
+        raise InputError(f"question {question.id!r}: cannot read the image of a tool's result: {error}") from None
+
+
+def _check_written(environment: Environment, script: Script) -> None:
+    """As `_check_turns`, for written ones."""
+    images: float = len(script.question.images)
+    for number, turn in enumerate(script.written, 1):
+        place = f"question {script.question.id!r}: turn {number} of its demonstration"
+        if len(turn.calls) > MAX_CALLS_A_TURN or bool(turn.calls) != (number < len(script.written)):
+            raise InputError(
+                f"{place} has {len(turn.calls)} calls. The last has none, and others 1 to {MAX_CALLS_A_TURN}"
+            )
+        for name, arguments in turn.calls:
+            _check_call(environment, place, name, arguments)
+            index = arguments.get("img_idx", 0)
+            if name == ZOOM_TOOL and not (isinstance(index, int | float) and 0 <= index < images):
+                raise InputError(f"{place} zooms into image {index!r}, which the conversation does not have")
+            images += 1 if name == ZOOM_TOOL else math.inf  # another tool may return any number
+
+
+def _check_call(environment: Environment, place: str, name: object, arguments: object) -> None:
+    tools = {schema["function"]["name"]: schema["function"]["parameters"] for schema in environment.toolbox.schemas}
+    if not isinstance(name, str) or name not in tools:
+        raise InputError(f"{place} calls {name!r}, which is not among the tools ({', '.join(tools)})")
+    required, known = set(tools[name].get("required", ())), tools[name]["properties"].keys()
+    if not isinstance(arguments, dict) or not required <= arguments.keys() <= known:
+        raise InputError(f"{place} gives {name} {arguments!r:.100}, but it takes {', '.join(known)}")
+
+
 def _check_turns(environment: Environment, script: Script) -> None:
     """Refuses recorded turns that would not replay. It opens no image and runs no tool, so it can check every row."""
     family, cycles = environment.family, 1
-    tools = {schema["function"]["name"]: schema["function"]["parameters"] for schema in environment.toolbox.schemas}
     for number, (text, _) in enumerate(script.turns, 1):
         place, reply = f"question {script.question.id!r}: turn {number} of its demonstration", family.read_reply(text)
         calls = family.read_calls(reply, environment.toolbox.schemas)
         for name, arguments, _ in calls:
-            if not isinstance(name, str) or name not in tools:
-                raise InputError(f"{place} calls {name!r}, which is not among the tools ({', '.join(tools)})")
-            required, known = set(tools[name].get("required", ())), tools[name]["properties"].keys()
-            if not isinstance(arguments, dict) or not required <= arguments.keys() <= known:
-                raise InputError(f"{place} gives {name} {arguments!r:.100}, but it takes {', '.join(known)}")
+            _check_call(environment, place, name, arguments)
         cycles += not calls
         goes_on = bool(calls) or (reply.rstrip().endswith(AGAIN) and cycles <= environment.settings.max_cycles)
         if goes_on != (number < len(script.turns)):

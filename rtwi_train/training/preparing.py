@@ -57,7 +57,10 @@ class Setup:
             raise InputError("no model: set `model_name_or_path` or `adapter` in the config, or pass model")
         self._args, self._model = args, str(model) if isinstance(model, Path) else model
         family = load_family(self._model, processor)
+        questions = list(questions)
         family.check_questions(questions)
+        self._text_only = next((item for item in questions if item.image is None and family.reads_images), None)
+        self._check_text_only(args.train_vision)
         self.environment = Environment.load(family, args.adapter, [*(args.tools or []), *tools], vars(args))
         self._backend = choose_backend(args.backend, family, self.environment.settings)
 
@@ -81,9 +84,19 @@ class Setup:
             # Its loader notes renamings that it did not apply. Saving would undo them, to names that nothing loads.
             without_peft(model)._weight_conversions = None
         model = _make_trainable(model, args, peft_config)
-        if args.train_vision and not any(parameter.requires_grad for parameter in vision_parameters(model)):
+        trains_vision = any(parameter.requires_grad for parameter in vision_parameters(model))
+        self._check_text_only(trains_vision)
+        if args.train_vision and not trains_vision:
             raise InputError("train_vision is true, but this model or adapter has nothing to train in a vision tower")
         return self._backend(model, family)
+
+    def _check_text_only(self, trains_vision: bool) -> None:
+        """A rank whose pass has no image would skip the vision tower, and the others would wait for it there."""
+        if self._text_only and self._args.world_size > 1 and (trains_vision or self._args.zero_stage == 3):
+            raise InputError(
+                f"question {self._text_only.id!r} has no image. On several processes, such rows need a frozen vision "
+                "tower, and DDP or ZeRO-2"
+            )
 
 
 def _make_trainable(model: Model, args: RunOptions, peft_config: PeftConfig | None) -> Model:

@@ -108,7 +108,7 @@ def test_large_embedded_cells_are_stored_once(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("q.csv", "picture,prompt,label\n", "no header.*picture,prompt,label.*--columns"),
+        ("q.csv", "picture;query;label\na;b;c", "--columns image=picture question=query answer=label"),
         ("q.csv", "image,question,answer\npictures/a.png,Red, or blue?,red", "line 2: more cells than the 3 columns"),
         ("q.csv", 'image,question,answer\npictures/a.png,"Why?,red\na,b,c', "line 2: its quotation marks"),
         ("q.csv", "image,question,answer,answer\n", "two columns are named answer"),

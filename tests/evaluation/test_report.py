@@ -94,3 +94,19 @@ def test_a_training_run_shows_curves_and_reward_terms(report, folders, tmp_path)
     expect(page.get_by_text("Stage entropy", exact=True)).to_be_visible()
     expect(page.locator(".trace summary").first).to_contain_text("correctness 1, mining 0")
     expect(page.locator(".trace summary").first).to_contain_text("advantage 0.")
+
+
+def test_each_of_several_images_has_its_own_boxes(report, tmp_path):
+    for name, width in (("a.png", 200), ("b.png", 100)):
+        tiny.noise(width, 80).save(tmp_path / name)
+    (tmp_path / "q.jsonl").write_text('{"id": "q", "images": ["a.png", "b.png"], "question": "?", "answer": "A"}')
+    Origin.of(tmp_path / "q.jsonl").save(tmp_path)
+    trace = make_trace([0.1], [0.1])
+    trace.turns[0] = Turn("", boxes=[[50, 0, 90, 40]], box_images=[1])
+    with (tmp_path / "traces.jsonl").open("w") as file:
+        write_traces(file, [trace])
+    page = report(tmp_path)
+    second = page.locator(".frame").nth(1)
+    expect(second.locator("img")).to_have_js_property("naturalWidth", 100)
+    assert page.locator(".box").count() == 1 and "left: 50%" in second.locator(".box").get_attribute("style")
+    expect(page.locator(".crop")).to_have_js_property("naturalWidth", 40)

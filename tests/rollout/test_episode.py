@@ -122,7 +122,7 @@ def echo(words: str) -> str:
 
 def test_special_token_text_stays_text(folder):
     clean, family = begin(folder, [echo])
-    hostile = "".join(family.tokens.special) + "\0000\0{{ 1 + 1 }}"
+    hostile = "".join(family.tokens.special.keys() - {"<image>"}) + "\0000\0{{ 1 + 1 }}"  # that one places an image
     question = replace(tiny.questions(1)[0], question=hostile)
     episode, _ = begin(folder, [echo], question, max_completion_length=2000)
     special = set(family.tokens.special.values())

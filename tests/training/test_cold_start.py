@@ -55,7 +55,88 @@ def test_right_traces_replay_token_for_token(folder, tmp_path):
         cold_start(folder, tmp_path, tiny.questions(2)[1:], traces=str(tmp_path / "traces.jsonl"))
 
 
-def test_rows_without_boxes_are_refused_before_the_model_loads(tmp_path):
+def test_too_many_boxes_are_refused_before_the_model_loads(tmp_path):
     first, second = tiny.questions(2)
-    with pytest.raises(InputError, match="1 of 2 rows fail that; the first, id 'q1', has 0"):
-        cold_start("/no/model", tmp_path, [first, replace(second, boxes=[])])
+    with pytest.raises(InputError, match="'q1' has 9 boxes"):
+        cold_start("/no/model", tmp_path, [first, replace(second, boxes=second.boxes * 9)])
+
+
+def calling(name="image_zoom_in_tool", content="", **arguments):
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "content": content, "tool_calls": [call]}
+
+
+def trajectory(*turns, images=1):
+    messages = [{"role": "user", "content": "<image>What is it?"}, *turns]
+    return {"images": [tiny.noise(448, 224, seed) for seed in range(images)], "messages": messages}
+
+
+ANSWER = {"role": "assistant", "content": "<think>Now I see.</think>It is \\boxed{7}"}
+CROP = {"role": "tool", "content": "<image>"}
+ROOMY = {"max_pixels": 448 * 224}
+
+
+@pytest.mark.parametrize("name", ["qwen", "thinking", "qwen25", "smol"])
+def test_written_turns_are_taught_in_the_models_own_syntax(folders, tmp_path, name):
+    first = calling(content="<think>Look right.</think>", bbox_2d=[500, 0, 1000, 1000])
+    rows = [trajectory(first, CROP, calling(bbox_2d=[0, 500, 500, 1000], img_idx=1), CROP, ANSWER)]
+    rows += [{"image": tiny.noise(64, 64), "question": "What?", "answer": "5"}]
+    rows += [{"messages": [{"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "4"}]}]
+    trainer = cold_start(folders[name], tmp_path, rows, **ROOMY)
+    written, *plain = (trainer.train_dataset[number].trace for number in range(3))
+    assert [turn.boxes for turn in written.turns] == [[[224, 0, 448, 224]], [[224, 112, 336, 224]], []]
+    assert "Look right." in written.turns[0].text and "Now I see." in written.turns[2].text
+    assert [(trace.answer, len(trace.turns)) for trace in (written, *plain)] == [("7", 3), ("5", 1), ("4", 1)]
+    assert plain[1].turns[0].text.count("4") == 1
+
+
+@pytest.mark.parametrize("name", ["qwen", "thinking"])
+def test_a_trajectory_is_what_the_models_chat_template_makes_of_it(folders, tmp_path, name):
+    zoom = calling(content="I will look.", bbox_2d=[500, 0, 1000, 1000], label="größe")
+    row = trajectory(zoom, CROP, {"role": "assistant", "content": "\\boxed{7}"})
+    trainer = cold_start(folders[name], tmp_path, [row])
+    episode = trainer.train_dataset[0]
+    overview, crop = ({"type": "image", "image": picture.image} for picture in episode.whole.pictures)
+    thought = "<think>\n\n</think>\n\n" * (name == "thinking")
+    messages = [
+        {"role": "system", "content": "Look."},
+        {"role": "user", "content": [overview, {"type": "text", "text": "What is it?"}]},
+        {**zoom, "content": thought + zoom["content"]},
+        {"role": "tool", "content": [crop]},
+        {"role": "assistant", "content": thought + "\\boxed{7}"},
+    ]
+    inputs = trainer.processing_class.apply_chat_template(messages, tokenize=True, return_dict=True, do_resize=False)
+    assert list(inputs["input_ids"][0][:-1]) == episode.whole.ids
+
+
+def search(words: str) -> str:
+    """Look something up.
+
+    Args:
+        words: What to look for.
+    """
+    return "found today"
+
+
+def test_other_tools_results_come_from_the_row_or_else_from_the_tool(folders, tmp_path):
+    stored = trajectory(
+        calling("search", words="a"), {"role": "tool", "content": "found once<image>"}, ANSWER, images=2
+    )
+    rows = [stored, trajectory(calling("search", words="a"), CROP, ANSWER)]
+    trainer = cold_start(folders["qwen"], tmp_path, rows, tools=[search])
+    texts = [trainer.environment.family.tokens.decode(trainer.train_dataset[number].suffix.ids) for number in (0, 1)]
+    assert "found once" in texts[0] and "found today" not in texts[0] and "found today" in texts[1]
+    assert [len(trainer.train_dataset[number].suffix.pictures) for number in (0, 1)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("turns", "cause"),
+    [
+        ([calling("search", words="a"), CROP, ANSWER], "turn 1 .* calls 'search', which is not among the tools"),
+        ([calling(bbox_2d=[0, 0, 9, 9], img_idx=1), CROP, ANSWER], "turn 1 .* zooms into image 1"),
+        ([calling(bbox_2d=[0, 0, 9, 9])], "turn 1 .* has 1 calls. The last has none"),
+    ],
+)
+def test_a_trajectory_that_cannot_be_played_is_refused_at_the_start(folders, tmp_path, turns, cause):
+    with pytest.raises(InputError, match=cause):  # beside a question and an answer, it still counts
+        cold_start(folders["qwen"], tmp_path, [{**trajectory(*turns), "question": "What?", "answer": "7"}])

@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Mapping
 from io import BytesIO
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -28,14 +29,14 @@ class Details:
         self.blobs: dict[str, str] = {}
         self.size = 0
         self._pictures: dict[tuple[int, tuple[int, ...]], str] = {}
-        self._sizes: dict[int, tuple[int, int]] = {}
+        self._sizes: dict[tuple[int, int], tuple[int, int]] = {}
 
     def add(self, group: Group, vote: Vote | None, questions: Mapping[str, Question]) -> str:
         """Pack one question, and return the name of its blob."""
         first = group.first
-        boxes = {tuple(box) for ballot in group.ballots for turn in ballot.trace.turns for box in turn.boxes}
+        crops = {crop for ballot in group.ballots for turn in ballot.trace.turns for crop in turn.crops}
         question = questions.get(str(first.qid))
-        pictures = self._add_pictures(question, boxes) if question and question.question == first.question else {}
+        pictures = self._add_pictures(question, crops) if question and question.question == first.question else {}
         detail = {
             "question": first.question,
             "options": first.options,
@@ -46,19 +47,23 @@ class Details:
         }
         return self._store(gzip.compress(json.dumps(detail).encode(), 4, mtime=0))
 
-    def _add_pictures(self, question: Question, boxes: set[tuple[int, ...]]) -> dict[str, Any]:
-        key = id(question)
-        if missing := [box for box in [(), *boxes] if (key, box) not in self._pictures]:
+    def _add_pictures(self, question: Question, crops: set[tuple[int, ...]]) -> dict[str, Any]:
+        """A picture goes by its image's number, which a crop follows with its box."""
+        key, numbers = id(question), range(len(question.images))
+        missing = sorted(name for name in {*crops, *zip(numbers)} if (key, name) not in self._pictures)
+        for number, names in groupby(missing, lambda name: name[0]):
             try:
-                image = question_image(question)
+                image = question_image(question, number)
             except InputError:
                 return {}
-            self._sizes[key] = image.size
-            for box in missing:
-                part = image.crop((box[0], box[1], box[2], box[3])) if box else image
-                self._pictures[key, box] = self._store(_jpeg(part, CROP_SIDE if box else IMAGE_SIDE))
-        crops = {",".join(map(str, box)): self._pictures[key, box] for box in boxes}
-        return {"image": self._pictures[key, ()], "size": self._sizes[key], "crops": crops}
+            self._sizes[key, number] = image.size
+            for name in names:
+                part = image.crop((name[1], name[2], name[3], name[4])) if name[1:] else image
+                self._pictures[key, name] = self._store(_jpeg(part, CROP_SIDE if name[1:] else IMAGE_SIDE))
+        return {
+            "images": [{"blob": self._pictures[key, (n,)], "size": self._sizes[key, n]} for n in numbers],
+            "crops": {",".join(map(str, crop)): self._pictures[key, crop] for crop in crops},
+        }
 
     def _store(self, content: bytes) -> str:
         name = f"blob{len(self.blobs)}"

@@ -42,6 +42,8 @@ function drawBox([x1, y1, x2, y2], [width, height], className) {
   return box;
 }
 
+const cropsOf = (turn) => (turn.boxes ?? []).map((box, index) => [turn.box_images?.[index] ?? 0, box]);
+
 function drawTurn(turn, detail) {
   const characters = Array.from(turn.text ?? "");
   const lengths = turn.token_lengths ?? [];
@@ -52,14 +54,14 @@ function drawTurn(turn, detail) {
     if (shade !== "0") token.style.background = `rgb(255 120 0 / ${shade * 10}%)`;
     return token;
   });
-  const crops = (turn.boxes ?? []).map((box) =>
-    detail.crops ? picture(detail.crops[box.join()], "crop", `crop ${box}`) : make("p", "note", `crop ${box}`),
+  const crops = cropsOf(turn).map(([image, box]) =>
+    detail.crops ? picture(detail.crops[`${image},${box}`], "crop", `crop ${box}`) : make("p", "note", `crop ${box}`),
   );
   const errors = (turn.errors ?? []).map((error) => make("p", "note", `Error: ${error}`));
   return [make("div", "turn", tokens, characters.slice(at).join("")), ...crops, ...errors];
 }
 
-function drawTrace(trace, detail, frame, index) {
+function drawTrace(trace, detail, frames, index) {
   const tags = [trace.fate && make("span", trace.fate === "voted" ? "tag" : "tag dropped", trace.fate)];
   if (trace.stop && trace.stop !== "answer") tags.push(make("span", "tag", `stop: ${trace.stop}`));
   const title = make("summary", "", mark(trace.correct), `#${trace.idx}: ${trace.answer ?? "no answer"}`, tags);
@@ -68,10 +70,9 @@ function drawTrace(trace, detail, frame, index) {
   const fill = () => element.append(...trace.turns.flatMap((turn) => drawTurn(turn, detail)));
   element.addEventListener("toggle", fill, { once: true });
   element.open = index < 2;
-  if (frame) {
-    const boxes = trace.turns.flatMap((turn) => turn.boxes ?? []);
-    const drawn = boxes.map((box) => drawBox(box, detail.size, trace.correct ? "right" : ""));
-    frame.append(...drawn);
+  if (frames.length) {
+    const draw = ([image, box]) => drawBox(box, detail.images[image].size, trace.correct ? "right" : "");
+    const drawn = trace.turns.flatMap(cropsOf).map((crop) => frames[crop[0]].appendChild(draw(crop)));
     element.onpointerenter = () => drawn.forEach((box) => box.classList.add("lit"));
     element.onpointerleave = () => drawn.forEach((box) => box.classList.remove("lit"));
   }
@@ -94,12 +95,12 @@ async function show(entry, button) {
   const detail = await unpack(entry.detail);
   if (selected !== entry) return;
   const options = detail.options.map((option, index) => `\n${String.fromCharCode(65 + index)}. ${option}`);
-  const frame = detail.image && make("div", "frame", picture(detail.image, "", "the question's image"));
-  frame?.append(...detail.goldBoxes.map((box) => drawBox(box, detail.size, "gold")));
-  const legend = frame ? "Boxes: dashed is gold, green is a right trace's, orange a wrong one's. " : "No image. ";
+  const frames = (detail.images ?? []).map(({ blob }, index) => make("div", "frame", picture(blob, "", `image ${index}`)));
+  frames[0]?.append(...detail.goldBoxes.map((box) => drawBox(box, detail.images[0].size, "gold")));
+  const legend = frames.length ? "Boxes: dashed is gold, green is a right trace's, orange a wrong one's. " : "No image. ";
   const note = make("p", "note", legend, "Darker tokens have more entropy. ", figures(detail.calibration));
-  const traces = detail.traces.map((trace, index) => drawTrace(trace, detail, frame, index));
-  const columns = make("div", "columns", make("div", "picture", frame, note), make("div", "", traces));
+  const traces = detail.traces.map((trace, index) => drawTrace(trace, detail, frames, index));
+  const columns = make("div", "columns", make("div", "picture", frames, note), make("div", "", traces));
   byId("detail").replaceChildren(make("h3", "", detail.question, options), outcome, columns);
 }
 

@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
+from itertools import count
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMix
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from rtwi_train.core.errors import InputError
+from rtwi_train.core.question import ZOOM_TOOL as ZOOM_TOOL
 from rtwi_train.core.question import Question
 from rtwi_train.core.settings import SYSTEM_PROMPT, Settings
 from rtwi_train.models.segment import Picture, Segment
@@ -22,8 +24,10 @@ from rtwi_train.models.tokens import Tokens, slot
 Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase
 Message = dict[str, Any]  # of a chat template, or a part of its content
 Schema = dict[str, Any]  # a tool's JSON schema
+# Of a prompt: each turn's role and parts. A part is None for an image, and for a text the white space around it,
+# which a template may trim.
+Shape = tuple[tuple[str, tuple[tuple[str, str] | None, ...]], ...]
 
-ZOOM_TOOL = "image_zoom_in_tool"
 IMAGE_PART = {"type": "image"}
 REPLY = "\1"  # stands for what the model wrote, while a template is rendered
 
@@ -81,10 +85,12 @@ class Family(ABC):
         return self.picture(new("RGB", (1, 1)), 1, 1)
 
     def check_questions(self, questions: Iterable[Question]) -> None:
-        for question in questions:
-            if (question.image is None) == self.reads_images:
-                need = "needs an image" if self.reads_images else "reads no image; leave it out with columns image=none"
-                raise InputError(f"question {question.id!r}: a {self.name} model {need}")
+        """Rows without an image may be mixed in, but a vision model that never gets one is a mistake."""
+        questions = list(questions)
+        with_image = next((question for question in questions if question.image is not None), None)
+        if questions and bool(with_image) != self.reads_images:
+            need = "needs an image" if self.reads_images else "reads no image; leave it out with columns image=none"
+            raise InputError(f"question {(with_image or questions[0]).id!r}: a {self.name} model {need}")
 
     def check_plain_pass(self, settings: Settings) -> None:  # noqa: B027
         """Raise if the model's own forward pass cannot take the pictures that these settings give."""
@@ -107,23 +113,42 @@ class Family(ABC):
 
     def write_zooms(self, boxes: Sequence[Sequence[int]]) -> str:
         """Calls that zoom into the first image."""
-        return "\n".join(f"{ZOOM_TOOL} {json.dumps({'bbox_2d': list(box)})}" for box in boxes)
+        return self.write_calls([(ZOOM_TOOL, {"bbox_2d": list(box)}) for box in boxes])
+
+    def write_calls(self, calls: Sequence[tuple[str, Message]]) -> str:
+        """From each call's name and arguments."""
+        return "\n".join(f"{name} {json.dumps(arguments, ensure_ascii=False)}" for name, arguments in calls)
 
     def write_answer(self, answer: str) -> str:
         return f"\\boxed{{{answer}}}"
 
-    def write_reply(self, reply: str) -> str:
+    def write_reply(self, reply: str, reasoning: str = "") -> str:
         """The text that the model would have to sample to give this reply."""
-        return f"\n</think>\n\n{reply}" if self.thinking else reply
+        if self.thinking:
+            return f"{reasoning}\n</think>\n\n{reply}"
+        return f"<think>{reasoning}</think>\n{reply}" if reasoning else reply
 
     # What the model reads.
 
-    def prompt_template(self, system: str, schemas: list[Schema]) -> str:
-        """The first turn's prompt, with an image token and a slot for the question."""
-        images = [IMAGE_PART] if self.reads_images else []
-        template = self._render_prompt(system, schemas, message("user", *images, text_part(slot(0))))
-        if template.count(self.image_token) != len(images) or template.count("\0") != 2:
+    def prompt_template(self, system: str, schemas: list[Schema], shape: Shape | None = None) -> str:
+        """The first turn's prompt, with an image token for each picture and a slot for each text of `shape`.
+
+        By default that is one image, if the model reads any, and a question. A system turn goes before `system`.
+        """
+        shape = shape or (("user", (None, ("", "")) if self.reads_images else (("", ""),)),)
+        slots, messages, systems = map(slot, count()), [], []
+        for role, parts in shape:
+            content = [text_part(next(slots).join(edges)) if edges else IMAGE_PART for edges in parts]
+            if role == "system":
+                systems += [part["text"] for part in content]
+            else:
+                messages.append(message(role, *content))
+        template = self._render_prompt("\n\n".join(filter(None, [*systems, system])), schemas, messages)
+        is_image = [edges is None for _, parts in shape for edges in parts]
+        if template.count(self.image_token) > sum(is_image) or template.count("\0") > 2 * is_image.count(False):
             raise InputError(f"the system prompt and tool descriptions cannot hold {self.image_token} or NUL")
+        if template.count(self.image_token) + template.count("\0") // 2 < len(is_image):
+            raise InputError("this model's chat template leaves out a part of the prompt")
         return template
 
     def observation(self, results: Sequence[str | Picture]) -> Segment:
@@ -143,13 +168,13 @@ class Family(ABC):
         expanded = first + "".join(picture.placeholder + after for picture, after in zip(pictures, rest, strict=True))
         return Segment(self.tokens.template(expanded, [item for item in contents if isinstance(item, str)]), pictures)
 
-    def _render_prompt(self, system: str, schemas: list[Schema], user: Message) -> str:
+    def _render_prompt(self, system: str, schemas: list[Schema], turns: list[Message]) -> str:
         if schemas:
             system = "\n".join([system, _LINE_HELP, *(json.dumps(schema["function"]) for schema in schemas)]).lstrip()
-        return self._render_with_system(system, user)
+        return self._render_with_system(system, turns)
 
-    def _render_with_system(self, system: str, user: Message, **options: object) -> str:
-        return self._render([message("system", text_part(system)), user] if system else [user], **options)
+    def _render_with_system(self, system: str, turns: list[Message], **options: object) -> str:
+        return self._render([message("system", text_part(system)), *turns] if system else turns, **options)
 
     def _render_results(self, results: list[Message]) -> str:
         return self._after_reply([message("user", *results)])

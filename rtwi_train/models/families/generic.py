@@ -55,12 +55,13 @@ class GenericFamily(Family):
         resized = image.resize((max(size[0], shortest), max(size[1], shortest)), Resampling.BICUBIC)
         return Picture(resized, self.tokens.decode(self.process([resized])["input_ids"][0].tolist()))
 
-    def _render_with_system(self, system: str, user: Message, **options: object) -> str:
+    def _render_with_system(self, system: str, turns: list[Message], **options: object) -> str:
         with suppress(TemplateError):
-            if REPLY in super()._render_with_system(REPLY, user, **options) or not system:
-                return super()._render_with_system(system, user, **options)
+            if REPLY in super()._render_with_system(REPLY, turns, **options) or not system:
+                return super()._render_with_system(system, turns, **options)
         # The template has no system turn, so the text opens the user's.
-        return self._render([message("user", text_part(system and f"{system}\n\n"), *user["content"])], **options)
+        first = message(turns[0]["role"], text_part(system and f"{system}\n\n"), *turns[0]["content"])
+        return self._render([first, *turns[1:]], **options)
 
     def _render(self, messages: list[Message], **options: object) -> str:
         """With the start token, which some templates leave to the tokenizer."""
@@ -94,28 +95,29 @@ class ToolCallingFamily(GenericFamily):
                 calls.append(Call(None, None, span))
         return calls
 
-    def write_zooms(self, boxes: Sequence[Sequence[int]]) -> str:
-        text = self._render_calls([{"bbox_2d": list(box)} for box in boxes], [text_part("")] * len(boxes))
+    def write_calls(self, calls: Sequence[tuple[str, Message]]) -> str:
+        text = self._render_calls(calls, [text_part("")] * len(calls))
         text = text[opening.start() :] if (opening := self._call_opening.search(text)) else ""
         return text[: self._first_stop(text)].strip()
 
-    def _render_prompt(self, system: str, schemas: list[Schema], user: Message) -> str:
-        return self._render_with_system(system, user, tools=schemas or None)
+    def _render_prompt(self, system: str, schemas: list[Schema], turns: list[Message]) -> str:
+        return self._render_with_system(system, turns, tools=schemas or None)
 
     def _render_results(self, results: list[Message]) -> str:
-        text = self._render_calls([{"label": "last-argument"}] * len(results), results).rpartition("last-argument")[2]
+        calls = [(ZOOM_TOOL, {"label": "last-argument"})] * len(results)
+        text = self._render_calls(calls, results).rpartition("last-argument")[2]
         return text[self._first_stop(text) :]
 
-    def _render_calls(self, arguments: list[Message], results: list[Message]) -> str:
-        """A turn of zooms and their results, which some templates show only together."""
+    def _render_calls(self, named: Sequence[tuple[str, Message]], results: list[Message]) -> str:
+        """A turn of calls and their results, which some templates show only together."""
         ids = [f"call{number:05d}" for number in range(len(results))]
         calls = [
-            {"type": "function", "id": call_id, "function": {"name": ZOOM_TOOL, "arguments": given}}
-            for call_id, given in zip(ids, arguments, strict=True)
+            {"type": "function", "id": call_id, "function": {"name": name, "arguments": given}}
+            for call_id, (name, given) in zip(ids, named, strict=True)
         ]
         answers = [
-            {**message("tool", result), "name": ZOOM_TOOL, "tool_call_id": call_id}
-            for call_id, result in zip(ids, results, strict=True)
+            {**message("tool", result), "name": name, "tool_call_id": call_id}
+            for call_id, (name, _), result in zip(ids, named, results, strict=True)
         ]
         turn = {**message("assistant", text_part("")), "tool_calls": calls}
         return self._render([message("user", text_part("?")), turn, *answers])

@@ -72,6 +72,9 @@ class Qwen(FastFamily):
             calls.append(Call(call.get("name"), call.get("arguments", {}), match.span()))
         return calls
 
+    def write_calls(self, calls: Sequence[tuple[str, Message]]) -> str:
+        return _tagged(calls)
+
 
 class Qwen3VL(Qwen):
     """Instruct and Thinking."""
@@ -85,10 +88,10 @@ class Qwen3VL(Qwen):
 
     @staticmethod
     def write_zooms(boxes: Sequence[Sequence[int]]) -> str:
-        return _tagged_zooms({"bbox_2d": list(box), "label": "detail", "img_idx": 0} for box in boxes)
+        return _tagged((ZOOM_TOOL, {"bbox_2d": list(box), "label": "detail", "img_idx": 0}) for box in boxes)
 
-    def _render_prompt(self, system: str, schemas: list[Schema], user: Message) -> str:
-        return self._render_with_system(system, user, tools=schemas or None)
+    def _render_prompt(self, system: str, schemas: list[Schema], turns: list[Message]) -> str:
+        return self._render_with_system(system, turns, tools=schemas or None)
 
     def _render_results(self, results: list[Message]) -> str:
         return self._after_reply([message("tool", result) for result in results])
@@ -106,15 +109,15 @@ class Qwen25VL(Qwen):
     )
 
     def write_zooms(self, boxes: Sequence[Sequence[int]]) -> str:
-        return _tagged_zooms({"bbox_2d": list(box), "label": "detail"} for box in boxes)
+        return _tagged((ZOOM_TOOL, {"bbox_2d": list(box), "label": "detail"}) for box in boxes)
 
     def write_answer(self, answer: str) -> str:
         return f"<answer>{answer}</answer>"
 
-    def _render_prompt(self, system: str, schemas: list[Schema], user: Message) -> str:
+    def _render_prompt(self, system: str, schemas: list[Schema], turns: list[Message]) -> str:
         if schemas:  # the chat template ignores its `tools`
             system = "\n".join([system, "<tools>", *map(json.dumps, schemas), "</tools>", _CALL_HELP]).lstrip()
-        return self._render_with_system(system, user)
+        return self._render_with_system(system, turns)
 
     def _render_results(self, results: list[Message]) -> str:
         return super()._render_results(
@@ -122,6 +125,6 @@ class Qwen25VL(Qwen):
         )
 
 
-def _tagged_zooms(arguments: Iterable[Message]) -> str:
-    calls = (json.dumps({"name": ZOOM_TOOL, "arguments": given}) for given in arguments)
-    return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+def _tagged(calls: Iterable[tuple[str, Message]]) -> str:
+    written = (json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False) for name, arguments in calls)
+    return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in written)

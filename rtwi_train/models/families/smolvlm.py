@@ -64,8 +64,8 @@ class SmolVLM(FastFamily):
         counts = [picture.placeholder.count(self.image_token) for picture in pictures]
         return [(tokens,) for tokens in features.split(counts)]
 
-    def write_reply(self, reply: str) -> str:
-        return " " + reply
+    def write_reply(self, reply: str, reasoning: str = "") -> str:
+        return " " + super().write_reply(reply, reasoning)
 
     def _render_results(self, results: list[Message]) -> str:
         return self._after_reply([message("user", result) for result in results])

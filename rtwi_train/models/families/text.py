@@ -15,8 +15,8 @@ class Text(FastFamily):
     def read_calls(self, reply: str, schemas: list[Schema]) -> list[Call]:
         return []
 
-    def _render_prompt(self, system: str, schemas: list[Schema], user: Message) -> str:
-        return self._render_with_system(system, user)
+    def _render_prompt(self, system: str, schemas: list[Schema], turns: list[Message]) -> str:
+        return self._render_with_system(system, turns)
 
     def _render(self, messages: list[Message], **options: object) -> str:
         """These templates take a message's content as one string."""
