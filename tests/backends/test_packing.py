@@ -9,7 +9,9 @@ from transformers import AutoModelForImageTextToText
 
 import tiny
 from rtwi_train import RTWIConfig
-from rtwi_train.backends.shared_prefix.packing import split_by_tokens
+from rtwi_train.backends.base import Continuation
+from rtwi_train.backends.shared_prefix.packing import pack, split_by_tokens
+from rtwi_train.backends.shared_prefix.spans import attend_causally
 from rtwi_train.models.segment import Segment
 
 
@@ -70,6 +72,30 @@ def test_without_a_layout_the_model_is_unchanged(folder):
     assert torch.equal(ours, theirs)
 
 
+def test_prompts_share_their_text_up_to_the_image(folder):
+    backend, environment = tiny.load(folder)
+    prompts = [environment.prompt(question).tokens for question in tiny.questions(3)]
+    tokens, *_ = pack(backend.family, [Continuation(prompt, Segment([1, 2])) for prompt in prompts])
+    opening = prompts[0].ids.index(backend.family.config.image_token_id)
+    assert opening > 0 and len(tokens) == sum(len(prompt) + 2 for prompt in prompts) - 2 * opening
+
+
+def test_prompts_that_are_equal_or_start_one_another_score_as_they_do_alone(folder):
+    backend, _ = tiny.load(folder)
+    for prompts in ([[1, 2, 3], [1, 2, 3]], [[1, 2, 3, 4], [1, 2], [1, 2, 5]], [[1], [1, 2]], [[1, 2], [3, 2]]):
+        rows = [Continuation(Segment(ids), Segment([7, 8])) for ids in prompts]
+        alone = [backend.last_hidden_states([row]) for row in rows]
+        torch.testing.assert_close(backend.last_hidden_states(rows), torch.cat(alone))
+
+
+@pytest.mark.parametrize("context", [0, 2, 5, 9])
+def test_queries_see_their_context_and_their_past(context, branches):
+    torch.manual_seed(0)
+    query, (key, value) = torch.randn(2, 2, 5, 4), torch.randn(2, 2, 1, context + 5, 4)
+    scores = (0.5 * query @ key.mT).masked_fill(torch.ones(5, context + 5).triu(context + 1).bool(), -torch.inf)
+    torch.testing.assert_close(attend_causally(query, key, value, 0.5), scores.softmax(-1) @ value)
+
+
 class Row:
     def __init__(self, prompt, length):
         self.prompt, self.suffix = prompt, Segment([0] * length)
@@ -80,10 +106,10 @@ def test_packs_keep_every_trace_and_the_budget(shapes, budget):
     prompts = [Segment([0] * length) for length, _ in shapes]
     rows = [Row(prompt, length) for prompt, (_, lengths) in zip(prompts, shapes, strict=True) for length in lengths]
     packs = split_by_tokens(rows, budget)
-    assert [row for pack in packs for row in pack] == rows
-    for pack in packs:
-        tokens = sum(map(len, {row.prompt for row in pack})) + sum(len(row.suffix) for row in pack)
-        assert tokens <= budget or len(pack) == 1
+    assert [row for part in packs for row in part] == rows
+    for part in packs:
+        tokens = sum(map(len, {row.prompt for row in part})) + sum(len(row.suffix) for row in part)
+        assert tokens <= budget or len(part) == 1
     for prompt, (length, lengths) in zip(prompts, shapes, strict=True):
         if length + sum(lengths) <= budget:
-            assert sum(any(row.prompt is prompt for row in pack) for pack in packs) == 1
+            assert sum(any(row.prompt is prompt for row in part) for part in packs) == 1

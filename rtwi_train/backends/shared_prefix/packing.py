@@ -1,4 +1,4 @@
-"""The update's packed sequence: each prompt once, followed by the suffixes that continue it."""
+"""The update's packed sequence: the prompts' common opening once, then each prompt once and its suffixes."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -15,7 +15,7 @@ from rtwi_train.models.segment import Segment
 class Pack(NamedTuple):
     tokens: Segment
     positions: np.ndarray  # that each token would have in its row alone
-    spans: list[Span]  # a prompt attends to itself, and a suffix to its prompt and itself
+    spans: list[Span]  # each part attends to itself and to the parts before it in its row
     places: list[np.ndarray]  # for each row: where its prompt's last token is, then each token of its suffix
 
 
@@ -31,10 +31,26 @@ def pack(family: FastFamily, rows: Sequence[Continuation]) -> Pack:
         spans.append(Span(indices, np.concatenate([context, indices])))
         return indices, end
 
+    opening, start = np.arange(0), 0
+    if common := _common_opening(family, list(dict.fromkeys(row.prompt for row in rows))):
+        opening, start = append(Segment(common), start, opening)
     for prompt, group in groupby(rows, lambda row: row.prompt):
-        shared, end = append(prompt, 0, np.arange(0))
+        rest, end = append(Segment(prompt.ids[len(common) :], prompt.pictures), start, opening)
+        shared = np.concatenate([opening, rest])
         places += [np.concatenate([shared[-1:], append(row.suffix, end, shared)[0]]) for row in group]
     return Pack(tokens, np.concatenate(positions, axis=-1), spans, places)
+
+
+def _common_opening(family: FastFamily, prompts: list[Segment]) -> list[int]:
+    """The text that several prompts start with, such as a system prompt. It stops before an image or a last token."""
+    if len(prompts) < 2:
+        return []
+    image_token, common = family.tokens.special.get(family.image_token), []
+    for first, *others in zip(*(prompt.ids[:-1] for prompt in prompts), strict=False):
+        if first == image_token or any(token != first for token in others):
+            break
+        common.append(first)
+    return common
 
 
 def split_by_tokens(rows: Sequence[AnyContinuation], budget: int) -> list[list[AnyContinuation]]:

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from rtwi_train.backends.shared_prefix import cpu
 
 
 class Span(NamedTuple):
@@ -58,5 +60,9 @@ class Spans:
 
 def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """The queries are the last of the keys' tokens. Tensors are [batch, heads, tokens, head size]."""
-    mask = causal_lower_right(query.size(2), key.size(2))
+    queries, context = query.size(2), key.size(2) - query.size(2)
+    if cpu.is_tuned(query.device) and 0 < context < queries:
+        # The CPU's kernel skips the masked half only of a square, which is worth some blank queries.
+        return attend_causally(pad(query, (0, 0, context, 0)), key, value, scale)[:, :, context:]
+    mask = causal_lower_right(queries, key.size(2))
     return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
