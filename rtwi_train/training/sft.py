@@ -1,6 +1,8 @@
 """The cold start: supervised training on demonstrations, so that GRPO has something to reward."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -43,7 +45,9 @@ class ColdStartTrainer(Run):
         with ranks.together():
             scripts = load_scripts(args, train_dataset)
             setup = Setup(args, model, processing_class, tools, (script.question for script in scripts))
-            demonstrations = Demonstrations(setup.environment, scripts)
+            # A user's tools need not be safe in another thread, and worker processes render ahead anyway.
+            in_thread = len(setup.environment.toolbox.names) == 1 and not args.dataloader_num_workers
+            demonstrations = (_RenderedAhead if in_thread else Demonstrations)(setup.environment, scripts)
         self.environment, self.backend = setup.environment, setup.load(peft_config)
         add_fused_lm_head(self.backend.bare)
         super().__init__(
@@ -62,6 +66,8 @@ class ColdStartTrainer(Run):
         self.stop_if_asked()
         with self.keeping_progress(), ranks.together():
             taken, _ = super().get_batch_samples(batches, count, device)
+            for batch in taken:
+                batch["episodes"] = [row.result() if isinstance(row, Future) else row for row in batch["episodes"]]
         tokens = sum(len(episode.sampled) for batch in taken for episode in batch["episodes"])
         # The mean over ranks, because their gradients are averaged.
         return taken, self.accelerator.gather(torch.tensor([float(tokens)], device=device)).mean()
@@ -69,6 +75,17 @@ class ColdStartTrainer(Run):
     def compute_loss(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor, **kwargs: object) -> Tensor:
         logps, _ = self.backend.score(inputs["episodes"], model)
         return self.check_finite(-logps.sum() / num_items_in_batch)
+
+
+class _RenderedAhead(Demonstrations):
+    """accelerate's data loader fetches one batch ahead, so that batch's images are decoded during the step before."""
+
+    @cached_property
+    def _thread(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(1)
+
+    def __getitems__(self, indices: list[int]) -> list[Future[Episode]]:
+        return [self._thread.submit(self.__getitem__, index) for index in indices]
 
 
 def _collate(episodes: list[Episode]) -> Batch:

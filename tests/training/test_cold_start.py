@@ -1,3 +1,4 @@
+import threading
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ from transformers import AutoModelForImageTextToText
 import tiny
 from rtwi_train import ColdStartConfig, ColdStartTrainer, InputError
 from rtwi_train.core.trace_files import write_traces
+from rtwi_train.data.images import load_image
 from traces import changed
 
 STEP = {name: value for name, value in tiny.STEP.items() if name not in ("num_generations", "shuffle_dataset")}
@@ -29,6 +31,28 @@ def test_the_update_is_that_of_plain_cross_entropy(folder, tmp_path, batch, accu
     loss.backward()
     tiny.assert_close(tiny.update_of(trainer), {name: -0.1 * value.grad for name, value in plain.named_parameters()})
     assert trainer.state.log_history[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
+
+
+def test_the_next_batchs_images_are_opened_during_the_step_before(folder, tmp_path):
+    first, second = tiny.questions(2)
+    in_step, opened, overlaps = threading.Event(), threading.Event(), []
+
+    def slow_image():
+        if trainer and trainer.is_in_train:
+            overlaps.append(in_step.wait(5))
+            opened.set()
+        return load_image(second.image)
+
+    def wait_for_image(*_):
+        in_step.set()
+        overlaps.append(opened.wait(5))
+
+    trainer = None
+    trainer = cold_start(folder, tmp_path, [first, replace(second, image=slow_image)], per_device_train_batch_size=1)
+    trainer.args.train_sampling_strategy = "sequential"
+    trainer.model.register_forward_pre_hook(wait_for_image)
+    trainer.train()
+    assert overlaps == [True, True]
 
 
 @pytest.mark.parametrize("name", ["qwen", "thinking", "qwen25", "smol"])
