@@ -8,19 +8,22 @@ import argparse
 import json
 import multiprocessing
 import os
-import socket
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from bench.server import MEMORY_SHARE, free_port, serving, why_not_colocated
 from rtwi_train.cli.options import positive
 
 if TYPE_CHECKING:
@@ -31,14 +34,30 @@ TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}  # of the relative difference be
 
 
 def main() -> None:
-    args = option_parser().parse_args()
+    parser = option_parser()
+    args = parser.parse_args()
     prepare_processes(args.ranks)
+    if args.vllm and (args.work != "grpo" or args.ranks > 1 or args.ours_only):
+        parser.error("--vllm compares GRPO steps in one process, so it cannot go with --work, --ranks or --ours-only")
+    if args.vllm == "colocate" and (reason := why_not_colocated()):
+        parser.error(f"{reason}. To use a server, pass --vllm the Python of vLLM's environment")
+    if args.vllm and not find_spec("requests"):
+        parser.error("trl's vLLM client needs requests: pip install requests")
+    if args.vllm not in (None, "colocate") and not shutil.which(args.vllm):
+        parser.error(f"--vllm must be colocate or the Python of vLLM's environment, not {args.vllm}")
+    from bench.workload import dtype_name
+
     agreed = True
     with tempfile.TemporaryDirectory() as root:
-        for side in args.sides:
-            line = {"side": side, **measure(workload(args, side, Path(root)), args)}
-            agreed &= line.get("agree", True)
-            print(json.dumps(line) if args.jsonl else _describe(line), flush=True)
+        works = [workload(args, side, Path(root)) for side in args.sides]
+        server: AbstractContextManager[str | None] = nullcontext()
+        if args.vllm not in (None, "colocate"):
+            server = serving(args.vllm, works[0].model, dtype_name(), max(work.longest_trace for work in works))
+        with server as url:
+            for work in works:
+                line = {"side": work.side, **measure(work, args, url)}
+                agreed &= line.get("agree", True)
+                print(json.dumps(line) if args.jsonl else _describe(line), flush=True)
     if not agreed:
         sys.exit("The two sides' results differ, so their times do not compare.")
 
@@ -50,7 +69,7 @@ def prepare_processes(ranks: int) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     # Each process is forked from one that has only imported, which finds `bench` through the environment alone.
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-    multiprocessing.set_forkserver_preload(["bench.floors", "bench.ours", "bench.plain", "bench.stock"])
+    multiprocessing.set_forkserver_preload(["bench.floors", "bench.ours", "bench.plain", "bench.stock_vllm"])
 
 
 def workload(args: argparse.Namespace, side: int, root: Path) -> "Workload":
@@ -67,8 +86,8 @@ def workload(args: argparse.Namespace, side: int, root: Path) -> "Workload":
     return work
 
 
-def measure(work: "Workload", args: argparse.Namespace) -> dict[str, Any]:
-    """Runs each side. The result is a line of --jsonl."""
+def measure(work: "Workload", args: argparse.Namespace, url: str | None = None) -> dict[str, Any]:
+    """Runs each side. The result is a line of --jsonl. `url` is that of the baseline's vLLM server, if it has one."""
     from bench.workload import dtype_name
 
     dtype, name = dtype_name(), WORKS[args.work]
@@ -78,8 +97,14 @@ def measure(work: "Workload", args: argparse.Namespace) -> dict[str, Any]:
         ours["floor_seconds"] = in_fresh_process("floors.floor_seconds", work)
     if args.ours_only:
         return line
-    size = args.micro_batch or (in_fresh_process("stock.best_micro_batch", work) if name == "grpo" else work.questions)
-    stock = in_fresh_process(f"stock.{name}", work, size, ranks=work.ranks)
+    size = args.micro_batch or work.questions
+    if name == "grpo" and not args.micro_batch:
+        size = in_fresh_process("stock.best_micro_batch", work, 1 - MEMORY_SHARE if args.vllm else 1.0)
+    if args.vllm:
+        stock = in_fresh_process("stock_vllm.grpo", work, size, url)
+        line["tokens_a_second"] = sampling_speeds(work.sampled_tokens, ours["seconds"], stock["vllm_seconds"])
+    else:
+        stock = in_fresh_process(f"stock.{name}", work, size, ranks=work.ranks)
     if name != "evaluation":
         stock["micro_batch"] = size
     agreed = agreement(ours_result, stock.pop("check"), dtype)
@@ -94,6 +119,11 @@ def speedups(ours: dict[str, float], stock: dict[str, float], has_rollout: bool)
         update = ours["update"] + (ours["update_vision"] or ours["rollout_vision"])
         ratios["update_speedup"] = (stock["update"] + stock["update_vision"]) / update
     return ratios
+
+
+def sampling_speeds(tokens: float, ours: dict[str, float], vllm_seconds: float) -> dict[str, float]:
+    """Tokens a second, with images and prefill. We are charged our whole rollout, and vLLM only its own calls."""
+    return {"ours": tokens / (ours["rollout_vision"] + ours["rollout"]), "vllm": tokens / vllm_seconds}
 
 
 def agreement(ours: np.ndarray, stock: np.ndarray, dtype: str) -> dict[str, float]:
@@ -111,6 +141,8 @@ def _describe(line: dict[str, Any]) -> str:
         if side := line.get(name):
             batch = f", micro-batch {side['micro_batch']}" if "micro_batch" in side else ""
             rows.append(f"  {name}: {_phases(side['seconds'])}; peak {side['peak_mb']:,} MB{batch}")
+    if speeds := line.get("tokens_a_second"):
+        rows.append(f"  tokens a second: ours {speeds['ours']:,.0f}, vLLM {speeds['vllm']:,.0f}")
     floors = line["ours"].get("floor_seconds")
     return "\n".join(rows + ([f"  floor: {_phases(floors)}"] if floors else []))
 
@@ -121,9 +153,7 @@ def _phases(seconds: dict[str, float]) -> str:
 
 def in_fresh_process(function: str, *arguments: Any, ranks: int = 1) -> Any:
     """What a function of `bench` returns on the first of `ranks` fresh processes."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     # Importing the libraries touches CUDA, which a fork cannot inherit.
     with ProcessPoolExecutor(
         ranks, multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
@@ -150,7 +180,7 @@ def option_parser() -> argparse.ArgumentParser:
     parser.add_argument("--sides", nargs="+", type=positive, default=[512, 1024, 2048], help="of the overview")
     parser.add_argument("--jsonl", action="store_true", help="print a line of JSON for each side")
     parser.add_argument("--work", choices=WORKS, default="grpo", help="a training step, or `rtwi eval`")
-    parser.add_argument("--model", default="tiny", help="tiny, 2b or 8b for a random Qwen3-VL; or a folder or Hub id")
+    parser.add_argument("--model", default="tiny", help="a random Qwen3-VL (tiny, deep, 2b, 8b), a folder or Hub id")
     parser.add_argument("--image", type=Path, help="a photograph, in place of noise")
     for flag, default, text in (
         ("--repeats", 1, "timed batches, after one that warms up"),
@@ -165,7 +195,10 @@ def option_parser() -> argparse.ArgumentParser:
         ("--micro-batch", None, "the baseline's, in place of a search for its best"),
     ):
         parser.add_argument(flag, type=positive, default=default, help=text)
-    parser.add_argument("--uneven", action="store_true", help="turns have from a tenth to all of --turn-tokens")
+    lengths = parser.add_mutually_exclusive_group()
+    lengths.add_argument("--uneven", action="store_true", help="turns have from a tenth to all of --turn-tokens")
+    lengths.add_argument("--long-tail", action="store_true", help="log-normal lengths, with the median --turn-tokens")
+    parser.add_argument("--vllm", metavar="HOW", help="trl samples with vLLM: colocate, or the Python to serve it with")
     parser.add_argument("--beta", type=float, default=0.0, help="the KL term's weight")
     parser.add_argument("--train-vision", action="store_true", help="LoRA on the vision tower too")
     parser.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True, help="of activations")

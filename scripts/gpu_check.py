@@ -8,22 +8,25 @@ import multiprocessing
 import signal
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from bench.server import why_not_colocated
 from bench_step import TOLERANCES, in_fresh_process, measure, option_parser, prepare_processes, workload
 
 if TYPE_CHECKING:
     from bench.workload import Workload
 
 TINY = "--model tiny --sides 96 --crop 64 --group-size 2 --turn-tokens 30 --micro-batch 2"
-PASSED, FAILED, MISSED = "ok", "FAILED", "below target"
+LONG_TRACES = "--questions 4 --turns 1 --turn-tokens 512"
+PASSED, FAILED, MISSED, SKIPPED = "ok", "FAILED", "below target", "skipped"
 
 
 class Row(NamedTuple):
@@ -37,7 +40,7 @@ class Check(NamedTuple):
     name: str
     rows: Callable[["Workload", argparse.Namespace], list[Row]]
     options: str  # of bench_step.py
-    seconds: float  # it is stopped after this long
+    seconds: float  # it is stopped after this long, and what earlier checks have left of theirs
 
 
 def accuracy(work: "Workload", args: argparse.Namespace) -> list[Row]:
@@ -61,23 +64,38 @@ def memory(work: "Workload", args: argparse.Namespace) -> list[Row]:
 
 
 def speed(work: "Workload", args: argparse.Namespace) -> list[Row]:
+    return _step_rows(measure(work, args), "stock trl's", 4)
+
+
+def against_vllm(work: "Workload", args: argparse.Namespace) -> list[Row]:
+    """Its traces are long and their prompts short, so nearly all sampling is decoding."""
+    step, decoding = "trl's with colocated vLLM", "decoding against vLLM's"
+    if reason := why_not_colocated():
+        return [Row(f"a step against {step}", reason, "2x", SKIPPED), Row(decoding, reason, "70%", SKIPPED)]
     line = measure(work, args)
+    ours, vllm = (line["tokens_a_second"][side] for side in ("ours", "vllm"))
+    measured = f"{ours / vllm:.0%} ({ours:,.0f} tokens a second against {vllm:,.0f})"
+    return [*_step_rows(line, step, 2), Row(decoding, measured, "70%", PASSED if ours >= 0.7 * vllm else MISSED)]
+
+
+def _step_rows(line: dict[str, Any], baseline: str, target: int) -> list[Row]:
     ours, stock = (line[side]["seconds"]["total"] for side in ("ours", "stock"))
     measured = f"{line['speedup']:.1f}x ({ours:.1f} s against {stock:.1f} s); update {line['update_speedup']:.1f}x"
     tolerance = f"at most {TOLERANCES[line['dtype']]:.1e}"
     return [
-        Row("a step against stock trl's", measured, "4x", PASSED if line["speedup"] >= 4 else MISSED),
+        Row(f"a step against {baseline}", measured, f"{target}x", PASSED if line["speedup"] >= target else MISSED),
         Row(
-            "gradient against stock trl's", f"{line['difference']:.1e}", tolerance, PASSED if line["agree"] else FAILED
+            f"gradient against {baseline}", f"{line['difference']:.1e}", tolerance, PASSED if line["agree"] else FAILED
         ),
     ]
 
 
 # The time limits add up to less than ten minutes.
 CHECKS = [
-    Check("Accuracy", accuracy, "--model 2b --sides 1024 --group-size 4 --turns 3 --turn-tokens 64 --uneven", 120),
-    Check("Memory", memory, "--model 8b --sides 2048 --group-size 16 --turns 4 --ours-only", 210),
-    Check("Speed", speed, "--model 2b --sides 2048", 240),
+    Check("Accuracy", accuracy, "--model 2b --sides 1024 --group-size 4 --turns 3 --turn-tokens 64 --uneven", 110),
+    Check("Memory", memory, "--model 8b --sides 2048 --group-size 16 --turns 4 --ours-only", 150),
+    Check("Speed", speed, "--model 2b --sides 2048", 160),
+    Check("vLLM", against_vllm, f"--model 2b --sides 1024 {LONG_TRACES} --micro-batch 8 --vllm colocate", 150),
 ]
 
 
@@ -93,10 +111,11 @@ def main() -> None:
 
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl", "peft"))
     heading = f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {dtype_name()}; {versions}"
-    rows = []
+    rows, deadline = [], time.monotonic()
     with tempfile.TemporaryDirectory() as root:
         for check in CHECKS:
-            rows += run_check(check, tiny, Path(root))
+            deadline = max(deadline, time.monotonic()) + check.seconds
+            rows += run_check(check._replace(seconds=round(deadline - time.monotonic(), 1)), tiny, Path(root))
     print(f"{heading}\n\n{markdown(rows)}")
     sys.exit(any(row.result == FAILED for row in rows))
 

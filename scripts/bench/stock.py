@@ -49,15 +49,24 @@ _SMOL_RESPONSE = {
 
 
 def grpo(work: Workload, micro_batch: int) -> dict[str, Any]:
-    trainer = _grpo_trainer(work, micro_batch)
+    trainer = grpo_trainer(work, micro_batch)
+    draw = trainer.model.generate
+
+    def generate(input_ids: Tensor, **kwargs: Any) -> Tensor:
+        forcing = _forcing(next_turns(work, trainer), input_ids.size(1))
+        return draw(input_ids=input_ids, logits_processor=[forcing], **kwargs)
+
+    trainer.model.generate = generate
     meter = Meter(work, trainer.model)
     trainer._generate = meter.as_rollout(trainer._generate)
     return meter.run(trainer)
 
 
-def best_micro_batch(work: Workload) -> int:
+def best_micro_batch(work: Workload, memory_share: float) -> int:
     """By the time of a trace's forward and backward pass. A CPU gives up once that has plainly started to rise."""
-    trainer, rows = _grpo_trainer(work, 1), work.episodes(work.batch) * work.questions
+    if on_gpu := torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(memory_share)
+    trainer, rows = grpo_trainer(work, 1), work.episodes(work.batch) * work.questions
     if work.checkpointing:
         trainer.model.activation_checkpointing_enable()
 
@@ -73,7 +82,6 @@ def best_micro_batch(work: Workload) -> int:
 
     seconds_a_row(work.episodes(0)[:1])
     times: dict[int, float] = {}
-    on_gpu = torch.cuda.is_available()
     for size in (size for size in range(1, len(rows) + 1) if len(rows) % size == 0):
         try:
             times[size] = seconds_a_row(rows[:size])
@@ -131,7 +139,17 @@ def evaluation(work: Workload, micro_batch: int) -> dict[str, Any]:
     }
 
 
-def _grpo_trainer(work: Workload, micro_batch: int) -> Any:
+def next_turns(work: Workload, trainer: GRPOTrainer) -> list[list[int]]:
+    """What each of the trainer's traces must draw now. It moves them on by a turn."""
+    turns = []
+    for row, environment in enumerate(trainer.environments):
+        turns.append(work.script(environment.number, row % work.group_size)[environment.turn])
+        environment.turn += 1
+    return turns
+
+
+def grpo_trainer(work: Workload, micro_batch: int, **options: Any) -> Any:
+    """trl's trainer with our zoom tool. The caller steers its sampling."""
     asked, environment = work.asked(), work.environment
     source = lru_cache(2 * work.batch)(lambda number: SourceImage(environment, question_image(asked[number])))
 
@@ -154,18 +172,12 @@ def _grpo_trainer(work: Workload, micro_batch: int) -> Any:
     def correct(completions: list[list[dict[str, Any]]], **_: Any) -> list[float]:
         return [float(grade(each[-1]["content"], "A")) for each in completions]
 
-    def generate(input_ids: Tensor, **kwargs: Any) -> Tensor:
-        rows = enumerate(trainer.environments)
-        turns = [work.script(each.number, row % work.group_size)[each.turn] for row, each in rows]
-        for each in trainer.environments:
-            each.turn += 1
-        return plain_generate(input_ids=input_ids, logits_processor=[_forcing(turns, input_ids.size(1))], **kwargs)
-
     accumulation = work.questions * work.group_size // micro_batch
     sizes = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": accumulation}
-    args = GRPOConfig(**grpo_options(work), **sizes, max_completion_length=work.settings.max_completion_length)
+    args = GRPOConfig(
+        **grpo_options(work), **sizes, **options, max_completion_length=work.settings.max_completion_length
+    )
     rows, model = Dataset.from_dict({"number": range(len(asked))}).with_transform(with_prompts), lora_model(work)
-    plain_generate, model.generate = model.generate, generate
     processor = stock_processor(work)
     processor.image_processor.do_resize = True  # trl tries the chat template on an image of 8 pixels
     trainer = GRPOTrainer(model, correct, args, rows, processing_class=processor, environment_factory=Zoom)

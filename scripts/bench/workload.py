@@ -1,10 +1,13 @@
 """What both sides are given: a model, images, and the turns that they are made to draw."""
 
 import json
+import math
 import random
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from pathlib import Path
+from statistics import NormalDist
 from string import ascii_lowercase
 from typing import Any
 
@@ -35,6 +38,7 @@ _TEXT = (
 _VISION = "hidden_size", "intermediate_size", "depth", "num_heads", "deepstack_visual_indexes"
 SHAPES: dict[str, Any] = {  # of Qwen3-VL: text, vision, vocabulary
     "tiny": ((256, 768, 4, 4, 2, 64), (128, 512, 4, 4, [1, 2]), 2048),
+    "deep": ((512, 1536, 28, 4, 2, 128), (256, 1024, 24, 4, [5, 11, 17]), 2048),  # 2b at a quarter of its width
     "2b": ((2048, 6144, 28, 16, 8, 128), (1024, 4096, 24, 16, [5, 11, 17]), 151_936),
     "8b": ((4096, 12288, 36, 32, 8, 128), (1152, 4304, 27, 16, [8, 16, 24]), 151_936),
 }
@@ -77,12 +81,17 @@ class Workload:
     turns: int
     turn_tokens: int
     uneven: bool
+    long_tail: bool
     repeats: int
     ranks: int
     beta: float
     iterations: int
     train_vision: bool
     checkpointing: bool
+
+    def __getstate__(self) -> dict[str, object]:
+        """Each process loads the family for itself."""
+        return {name: value for name, value in vars(self).items() if name != "family"}
 
     @property
     def batch(self) -> int:
@@ -137,9 +146,28 @@ class Workload:
         turns = []
         for reply in replies[-1:] if warming and self.turns > 2 else replies:
             ending = [*family.tokens.text("\n" + reply, family.markup), family.end_of_turn_id]
-            length = rng.randint(self.turn_tokens // 10, self.turn_tokens) if self.uneven else self.turn_tokens
+            length = self.turn_length(number, idx, rng)
             turns.append(rng.choices(letters, k=0 if warming else max(length - len(ending), 0)) + ending)
         return turns
+
+    def turn_length(self, number: int, idx: int, rng: random.Random) -> int:
+        """A long tail is log-normal with sigma 1. A batch's traces take its quantiles, so all batches are alike."""
+        if self.long_tail:
+            quantile = (idx * self.batch + number % self.batch + 0.5) / (self.group_size * self.batch)
+            return round(self.turn_tokens * math.exp(NormalDist().inv_cdf(quantile)))
+        return rng.randint(self.turn_tokens // 10, self.turn_tokens) if self.uneven else self.turn_tokens
+
+    @property
+    def sampled_tokens(self) -> float:
+        """In a timed batch, on average."""
+        traces = product(range(self.batch, self.batch * (self.repeats + 1)), range(self.group_size))
+        return sum(len(turn) for trace in traces for turn in self.script(*trace)) / self.repeats
+
+    @property
+    def longest_trace(self) -> int:
+        """Its tokens with the prompt's, and a few to spare."""
+        episodes = (episode for number in range(self.batch * (self.repeats + 1)) for episode in self.episodes(number))
+        return max(len(episode.whole) for episode in episodes) + 64
 
     def begin(self, question: Question) -> list[Episode]:
         prompt = self.environment.prompt(question)

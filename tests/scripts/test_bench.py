@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from bench import meter
-from bench_step import agreement, speedups
+from bench.stock_vllm import _from_server
+from bench_step import agreement, option_parser, speedups, workload
 from launching import ROOT, finish, start
 
 
@@ -50,6 +51,30 @@ def test_the_meter_gives_each_second_to_its_phase_and_leaves_out_the_warm_up(mon
         spend(update_seconds)
         timer.on_step_end(None, SimpleNamespace(global_step=step), None)
     assert timer.seconds() == {"rollout_vision": 3, "rollout": 10, "update_vision": 2, "update": 30, "total": 45}
+
+
+def test_a_long_tail_is_log_normal_and_the_same_in_every_batch(folder, tmp_path):
+    options = f"--model {folder} --long-tail --questions 8 --turns 1 --turn-tokens 400 --repeats 2"
+    work = workload(option_parser().parse_args(options.split()), 64, tmp_path)
+    first, second = (
+        [len(work.script(number, idx)[0]) for number in range(start, start + 8) for idx in range(8)]
+        for start in (8, 16)
+    )
+    assert first == second and work.sampled_tokens == sum(first) and max(first) > 10 * 400
+    assert np.median(first) == pytest.approx(400, rel=0.01) and np.log(first).std() == pytest.approx(1, rel=0.05)
+
+
+@pytest.mark.parametrize("lengths", [[3, 3, 3, 3], [4, 1, 2, 3]])
+def test_a_server_draws_each_turns_length_and_gets_the_pixels_once(lengths):
+    pixels = []
+
+    def generate(prompts, features, n, max_tokens):
+        pixels.extend(images["kwargs_data"] for images in features if images["kwargs_data"])
+        return {"prompt_ids": prompts, "completion_ids": [prompt * max_tokens for prompt in prompts for _ in range(n)]}
+
+    output = _from_server(generate, lengths, [[7], [8]], [{"kwargs_data": "a"}, {"kwargs_data": "b"}], 2, max_tokens=99)
+    assert output["completion_ids"] == [[token] * length for token, length in zip([7, 7, 8, 8], lengths, strict=True)]
+    assert output["prompt_ids"] == [[7], [8]] and pixels == ["a", "b"]
 
 
 @pytest.mark.slow

@@ -29,7 +29,8 @@ def test_without_a_gpu_it_refuses():
 @pytest.mark.slow
 def test_the_tiny_form_measures_every_row():
     rows = table(finish(start(SCRIPT, "--tiny")))
-    assert [name.split()[0] for name in rows] == ["Accuracy"] * 3 + ["Memory"] + ["Speed"] * 2
+    assert [name.split()[0] for name in rows] == ["Accuracy"] * 3 + ["Memory"] + ["Speed"] * 2 + ["vLLM"] * 2
+    assert all(row.result == "skipped" and "vLLM" in row.measured for row in list(rows.values())[-2:])
     errors = [float(row.measured) for name, row in rows.items() if "log-prob" in name or "gradient" in name]
     assert len(errors) == 4 and all(0 < error < 1e-4 for error in errors)
 
@@ -44,6 +45,15 @@ def test_an_error_far_beyond_a_plain_passes_rounding_fails(monkeypatch, error, r
     errors |= {"plain_logprobs": 0.01, "plain_gradient": 0.01}
     monkeypatch.setattr(gpu_check, "in_fresh_process", lambda *_: errors)
     assert [row.result for row in gpu_check.accuracy(None, None)] == [result] * 3
+
+
+@pytest.mark.parametrize(("speedup", "tokens", "result"), [(2.1, 710, "ok"), (1.9, 690, "below target")])
+def test_a_step_and_decoding_are_held_to_their_targets_against_vllm(monkeypatch, speedup, tokens, result):
+    line = {"speedup": speedup, "update_speedup": 1, "difference": 0.5, "agree": False, "dtype": "bfloat16"}
+    line |= {side: {"seconds": {"total": 1}} for side in ("ours", "stock")}
+    monkeypatch.setattr(gpu_check, "why_not_colocated", lambda: None)
+    monkeypatch.setattr(gpu_check, "measure", lambda *_: line | {"tokens_a_second": {"ours": tokens, "vllm": 1000}})
+    assert [row.result for row in gpu_check.against_vllm(None, None)] == [result, "FAILED", result]
 
 
 def run_out_of_memory():
@@ -62,11 +72,11 @@ def in_worker(function, *arguments):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_check_that_fails_crashes_or_hangs_costs_only_its_own_rows(monkeypatch, capsys):
     checks = [
+        Check("Hang", in_worker(time.sleep, 60), "", 0.3),
         Check("First", in_worker(int), "", 20),
         Check("Full", in_worker(run_out_of_memory), "", 20),
         Check("Crash", in_worker(os._exit, 1), "", 20),
-        Check("Hang", in_worker(time.sleep, 60), "", 0.3),
-        Check("Last", in_worker(int), "", 20),
+        Check("Last", in_worker(time.sleep, 0.3), "", 0.1),  # it gets the time that the others left
     ]
     monkeypatch.setattr(gpu_check, "CHECKS", checks)
     monkeypatch.setattr(gpu_check, "prepare_processes", lambda ranks: None)
@@ -75,7 +85,7 @@ def test_a_check_that_fails_crashes_or_hangs_costs_only_its_own_rows(monkeypatch
     started = time.monotonic()
     with pytest.raises(SystemExit) as end:
         gpu_check.main()
-    first, full, crash, hang, last = table(capsys.readouterr().out).values()
+    hang, first, full, crash, last = table(capsys.readouterr().out).values()
     assert end.value.code == 1 and time.monotonic() - started < 50
     assert [row.result for row in (first, full, crash, hang, last)] == ["ok", "FAILED", "FAILED", "FAILED", "ok"]
     assert "out of memory" in full.measured and "stopped after 0.3 s" in hang.measured
