@@ -110,7 +110,7 @@ def test_a_cold_start_saves_before_it_stops(folders, tmp_path):
     with pytest.raises(Terminated):
         stopped.train()
     assert checkpoints(tmp_path / "a") == ["checkpoint-2"]
-    last = int(list(stopped.get_train_dataloader())[-1]["episodes"][0].trace.qid[1:])
+    last = int(list(stopped.get_train_dataloader())[-1]["episodes"][0].result().trace.qid[1:])
     stopped = trainer("b", with_corrupt_image(tmp_path, 8, [last]))
     with pytest.raises(InputError, match=f"question 'q{last}': cannot read the image .*{last}.png"):
         stopped.train()
