@@ -55,7 +55,8 @@ def read_chat(messages: Sequence[Any], images: list[ImageSource], find_image: Ca
 
 def _turn(message: Any, inline: list[Any]) -> Row:
     """A message's text, with a marker for each image. Images that it names itself are added to `inline`."""
-    if not isinstance(message, dict) or not (role := _ROLES.get(str(message.get("role") or message.get("from")))):
+    speaker = isinstance(message, dict) and (message.get("role") or message.get("from"))
+    if not (role := _ROLES.get(str(speaker).strip().lower())):
         raise ValueError(f"a message needs a role, of {', '.join(_ROLES)}; this is {message!r:.80}")
     content, text, reasoning, calls = message.get("content", message.get("value")), "", "", []
     for part in content if isinstance(content, list) else [content]:

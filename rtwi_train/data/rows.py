@@ -141,7 +141,7 @@ def _answers(row: Row, written: list[WrittenTurn], layout: str, names: Columns) 
     if "answer" not in row and written and written[-1].reply and not written[-1].calls:
         given, layout = written[-1].reply, "written"
         names.found.add("answer")
-    elif isinstance(given, str) and given == row["other_columns"].get("answers"):
+    elif isinstance(given, str) and given == row.get("answers"):  # a table's cell
         given = _listed(given)
     answers = given if isinstance(given, list) else [given]
     answers = [item.get("answer") if isinstance(item, dict) else item for item in answers]  # as VQAv2 has them

@@ -103,7 +103,7 @@ def test_earlier_turns_keep_their_images_and_lose_their_reasoning():
 )
 def test_other_trainers_zooms_become_ours(call, box, index):
     turns = [("system", f"Zoom with {call}"), ("human", "<image>\nTotal?"), ("gpt", f"<think>Small.</think>{call}")]
-    turns += [("human", "The crop: <image>. Go on."), ("gpt", "<answer> 9.78 </answer>")]
+    turns += [("Human ", "The crop: <image>. Go on."), ("gpt", "<answer> 9.78 </answer>")]
     chat = json.dumps([{"from": role, "value": text} for role, text in turns])
     [question] = load_questions(write({"conversations": chat, "images": ["a.png", "b.png"]}))
     assert (question.turns, question.answer) == ([("user", "<image>Total?")], "9.78")
@@ -114,6 +114,8 @@ def test_any_accepted_answer_is_right_also_from_a_trace_file():
     answers = [{"answer": text} for text in ("ten", "red", "red")]
     [question] = load_questions(write({"image": "a.png", "question": "?", "answers": answers}))
     assert question.answers == ["red", "red", "ten"]
+    Path("q.csv").write_text('Image,Question,Answers\na.png,?,"[""ten"", ""red"", ""red""]"')
+    assert load_questions("q.csv")[0].answers == question.answers
     traces = [replace(make_trace([0.1], answer=text), asked=question) for text in ("ten", "red", "blue")]
     save_traces(Path("t.jsonl"), traces)
     assert [is_correct(trace) for trace in read_traces(Path("t.jsonl"))] == [True, True, False]
