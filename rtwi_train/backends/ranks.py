@@ -45,6 +45,18 @@ def gather(value: Value) -> list[Value]:
     return values
 
 
+def all_to_all(parcels: list[bytes]) -> list[bytes]:
+    """Sends each rank its parcel, and returns those that the ranks sent here. Not all parcels may be empty."""
+    if count() == 1:
+        return parcels
+    sizes = gather([len(parcel) for parcel in parcels])
+    incoming = [of_rank[rank()] for of_rank in sizes]
+    sent = torch.frombuffer(bytearray().join(parcels), dtype=torch.uint8)
+    received = sent.new_empty(sum(incoming))
+    dist.all_to_all_single(received, sent, incoming, sizes[rank()], group=_group())
+    return [part.numpy().tobytes() for part in received.split(incoming)]
+
+
 @contextmanager
 def together(wait_after_failure: timedelta = PATIENCE) -> Iterator[None]:
     """If the block fails on any rank, it fails on all. It is also a barrier.

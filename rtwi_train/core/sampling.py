@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from rtwi_train.core.errors import InputError
 from rtwi_train.core.options import check, option, refuse_unused
 from rtwi_train.core.plugins import Function
 from rtwi_train.core.settings import DTYPES
@@ -19,6 +20,7 @@ CACHE_HELP = (
     "Default: most of what is free on the device."
 )
 COMPILE_HELP = "Compile the decoding step. Default: on a GPU."
+SERVER_OPTIONS_HELP = "More options for the `vllm serve` that is started, with spaces between them."
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,15 @@ class SamplerOptions:
     backend: BackendName = option("auto", BACKEND_HELP, choices=get_args(BackendName))
     cache_gb: PositiveFloat | None = option(None, CACHE_HELP)
     compile_decoding: bool | None = option(None, COMPILE_HELP)
+    use_vllm: bool = option(False, "Start a vLLM server on this process's device, and sample on it.")
+    vllm_server_options: str | None = option(None, SERVER_OPTIONS_HELP)
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of settings and sampling options, by name
 
     def __post_init__(self) -> None:
         check(self)
-        if self.vllm_url:
-            refuse_unused(self, ["backend", "cache_gb", "compile_decoding"], "a model that runs here, not on vllm_url")
+        if self.use_vllm and self.vllm_url:
+            raise InputError("use_vllm starts a server, and vllm_url names one that runs; give only one of them")
+        if self.use_vllm or self.vllm_url:
+            refuse_unused(self, ["backend", "cache_gb", "compile_decoding"], "a model that runs here, not on vLLM")
+        if not self.use_vllm:
+            refuse_unused(self, ["vllm_server_options"], "use_vllm")

@@ -1,5 +1,6 @@
 """A base model with exchangeable adapters, here or on a vLLM server, as `eval` and `ask` use it."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import cast
@@ -11,6 +12,7 @@ from rtwi_train.backends import ranks
 from rtwi_train.backends.base import Backend
 from rtwi_train.backends.choosing import choose_backend
 from rtwi_train.backends.sampling import derived_seed
+from rtwi_train.backends.vllm.colocated import ColocatedServer
 from rtwi_train.backends.vllm.engine import VLLMEngine
 from rtwi_train.backends.vllm.server import VLLMServer, server_for_rank
 from rtwi_train.core.errors import InputError
@@ -42,12 +44,12 @@ class EvaluatedModel:
         self._sampling = overridden(paper_sampling(self.family), options.overrides)
         self._backend: Backend | None = None
         self._adapter: str | None = None
-        self.server = self._connect(options.vllm_url, adapters) if options.vllm_url else None
+        settings = [self.environment(adapter).settings for adapter in adapters] or [self.environment(None).settings]
+        self.server = self._connect(adapters) if options.vllm_url or options.use_vllm else None
         if self.server:
             self.dtype = self.server.dtype
         else:
             self.dtype = options.dtype or ("bfloat16" if has_fast_bfloat16() else "float32")
-            settings = [self.environment(adapter).settings for adapter in adapters] or [self.environment(None).settings]
             self._backend_class = choose_backend(options.backend, self.family, *settings)
 
     def environment(self, adapter: str | None) -> Environment:
@@ -61,8 +63,7 @@ class EvaluatedModel:
             self.server.use_adapter((name, absolute(adapter)) if adapter else None)
         elif not self.server and (self._backend is None or adapter != self._adapter):
             if self._backend is None:
-                device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
-                model = load_model(self.name, self.dtype, device_map=device).requires_grad_(False)
+                model = load_model(self.name, self.dtype, device_map=_device()).requires_grad_(False)
             else:
                 model = self._backend.model.unload() if self._adapter else self._backend.model
             self._backend = self._backend_class(
@@ -82,10 +83,21 @@ class EvaluatedModel:
         for group in sampler.sample(questions, wave, plan, skip):
             yield [episode.trace for episode in group]
 
-    def _connect(self, urls: str, adapters: Sequence[str]) -> VLLMServer:
-        if self._options.dtype:
+    def _connect(self, adapters: Sequence[str]) -> VLLMServer:
+        options, configs = self._options, {adapter: PeftConfig.from_pretrained(adapter) for adapter in adapters}
+        if options.vllm_url and options.dtype:
             raise InputError("a vLLM server chooses its own dtype; leave dtype out")
-        server = VLLMServer(server_for_rank(urls, ranks.rank()), self.name, self.family)
-        for adapter in adapters:
-            server.check_adapter(adapter, PeftConfig.from_pretrained(adapter), load_peft_weights(adapter, "cpu"))
+        if options.vllm_url:
+            server = VLLMServer(server_for_rank(options.vllm_url, ranks.rank()), self.name, self.family)
+        else:
+            rank = max((getattr(config, "r", 0) for config in configs.values()), default=0)
+            flags = (["--dtype", options.dtype] if options.dtype else []) + (options.vllm_server_options or "").split()
+            server = ColocatedServer(self.family, torch.device(_device()), rank, flags)
+            weakref.finalize(self, server.stop)  # the next data set's server needs the GPU
+        for adapter, config in configs.items():
+            server.check_adapter(adapter, config, load_peft_weights(adapter, "cpu"))
         return server
+
+
+def _device() -> str:
+    return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"

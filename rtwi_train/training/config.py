@@ -15,7 +15,7 @@ from rtwi_train.core.addresses import check_address
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.options import check, option, options_of, overrides_of, refuse_unused
 from rtwi_train.core.plugins import Function
-from rtwi_train.core.sampling import BACKEND_HELP, CACHE_HELP, COMPILE_HELP, BackendName
+from rtwi_train.core.sampling import BACKEND_HELP, CACHE_HELP, COMPILE_HELP, SERVER_OPTIONS_HELP, BackendName
 from rtwi_train.core.settings import DTYPES, Settings
 from rtwi_train.grading.judge import NO_JUDGE
 from rtwi_train.models.loading import has_fast_bfloat16
@@ -174,6 +174,8 @@ class RTWIConfig(RunOptions, GRPOConfig):
     rollout_batch_size: PositiveInt = option(64, "Traces sampled at a time on each device.")
     cache_gb: PositiveFloat | None = option(None, CACHE_HELP)
     compile_decoding: bool | None = option(None, COMPILE_HELP)
+    sample_ahead: bool = option(False, "Sample the next batch on vLLM during the update, one step off-policy.")
+    vllm_server_options: str | None = option(None, SERVER_OPTIONS_HELP)
     trace_steps: NonNegativeInt = option(50, "Save some groups as a trace file every this many steps; 0 for never.")
     trace_groups: PositiveInt = option(4, "How many groups to save.")
     max_refills: NonNegativeInt = option(0, "Dynamic sampling: how often to replace groups that have no advantage.")
@@ -189,7 +191,11 @@ class RTWIConfig(RunOptions, GRPOConfig):
     scale_rewards: Literal["none", "group"] | bool = option("none", "group divides advantages by their deviation.")
     disable_dropout: bool = option(True, "Dropout would make the trained policy differ from the sampled one.")
     use_vllm: bool = option(False, "Sample on a vLLM server. See docs/vllm.md.")
-    vllm_mode: str = option("server", "Only server is supported.")
+    vllm_mode: str = option("server", "colocate starts a server on each rank's GPU.", choices=("server", "colocate"))
+    vllm_gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = option(
+        None, "A colocated server's share of the GPU. Default: most of what is free, or 0.3 if it never sleeps."
+    )
+    vllm_enable_sleep_mode: bool = option(True, "A colocated server gives up its memory during the update.")
     vllm_server_base_url: str = option("http://127.0.0.1:8000", "The server; or several, with commas between.")
     vllm_importance_sampling_mode: str = option("token_truncate", "As in trl.", choices=_CORRECTIONS)
 
@@ -212,8 +218,12 @@ class RTWIConfig(RunOptions, GRPOConfig):
             (self.eval_data, "eval_data", [*inherited.EVALUATION, "eval_columns", "eval_limit", "eval_budget"]),
             (self.judge_url not in (None, "", NO_JUDGE), "a judge's address as judge_url", ["judge_model"]),
             (self.use_peft, "use_peft: true", ["use_vllm"]),
-            (self.use_vllm, "use_vllm: true", inherited.VLLM),
+            (self.use_vllm, "use_vllm: true", [*inherited.VLLM, "sample_ahead"]),
             (not self.use_vllm, "use_vllm: false", ["cache_gb", "compile_decoding"]),
+            (self.vllm_mode == "colocate", "vllm_mode: colocate", [*inherited.COLOCATE, "vllm_server_options"]),
+            (self.vllm_mode == "server", "vllm_mode: server", ["vllm_server_base_url", "sample_ahead"]),
+            (self.vllm_importance_sampling_correction, "vllm_importance_sampling_correction", ["sample_ahead"]),
+            (not self.ignore_data_skip, "ignore_data_skip: false", ["sample_ahead"]),
             (self.trace_steps, "trace_steps above 0", ["trace_groups"]),
             (self.beta and not self.use_peft, "beta above 0 and use_peft: false", ["sync_ref_model"]),
             (self.sync_ref_model, "sync_ref_model: true", ["ref_model_mixup_alpha", "ref_model_sync_steps"]),
@@ -264,6 +274,9 @@ class RTWIConfig(RunOptions, GRPOConfig):
                 f"steps_per_generation {self.steps_per_generation} x num_iterations {self.num_iterations} = "
                 f"{per_rollout} and gradient_accumulation_steps {per_update}: one must be a multiple of the other"
             )
+        if per_rollout != per_update:
+            need = "one update a batch: steps_per_generation x num_iterations = gradient_accumulation_steps"
+            refuse_unused(self, ["sample_ahead"], need)
         shaped = sum(abs(self.term_weights[name]) for name in Scores._fields)
         if self.shaping == "agreement" and shaped >= self.correctness_weight / 3:
             warnings.warn(

@@ -2,8 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from peft import PeftConfig
@@ -13,7 +12,6 @@ from transformers.trainer_utils import TrainOutput
 
 from rtwi_train.backends import ranks
 from rtwi_train.backends.sampling import derived_seed
-from rtwi_train.backends.vllm.engine import VLLMEngine
 from rtwi_train.core.plugins import Function
 from rtwi_train.core.question import Question
 from rtwi_train.core.sampling import Sampling
@@ -23,6 +21,7 @@ from rtwi_train.models.parts import Model
 from rtwi_train.rollout.episode import Group
 from rtwi_train.rollout.sampler import Sampler
 from rtwi_train.rtwi.rewards import Term
+from rtwi_train.training.ahead import BatchAhead
 from rtwi_train.training.config import RTWIConfig
 from rtwi_train.training.monitor import Monitor
 from rtwi_train.training.passes import plan_passes
@@ -55,21 +54,24 @@ class RTWITrainer(TrlAdapter):
             server = connect(args, setup.environment.family)
         backend = setup.load(peft_config)
         self.reward, self.monitor = self.task.reward, Monitor(args, setup.environment, self.task.origin)
-        self.served = server and ServedAdapter(server, backend.model, args)
-        new_engine = partial(VLLMEngine, server) if server else backend.engine
+        self.served = ServedAdapter(server, backend, args) if args.use_vllm else None
+        new_engine = self.served.engine if self.served else backend.engine
         self.sampler = Sampler(setup.environment, new_engine, Sampling(args.temperature), args.rollout_batch_size)
         self._micro_batches: deque[list[LossInputs]] = deque()
+        self._ahead: BatchAhead | None = None
         super().__init__(backend, setup.environment, args, self.task.questions, callbacks, optimizers)
 
     def step(self, questions: list[Question]) -> Tensor:
         """Learn from one micro-batch. When the last batch is used up, a new one is sampled for these questions."""
         if not self._micro_batches:
-            step = self.state.global_step
+            step, self.is_on_policy = self.state.global_step, self._ahead is None
             with self.keeping_progress():
                 with self.sampling(purpose=(step, questions[0].id)):
                     drawn = self.roll_out(questions)
                     groups = self.task.refill(drawn, questions, self.roll_out)  # dynamic sampling, if it is on
                     self.monitor.save_groups(step, drawn)
+                    if self.args.sample_ahead and step + 1 < self.state.max_steps:
+                        self._ahead = BatchAhead(self.sampler, self.questions_at(step + 1), self.args.num_generations)
                 self.record(self.monitor.describe_batch(drawn, groups))
                 for hook in self.hooks:
                     hook.on_batch(groups)
@@ -88,7 +90,11 @@ class RTWITrainer(TrlAdapter):
 
     def sample_groups(self, questions: list[Question]) -> list[Group]:
         """A group for each question, in order. That of a question that could not be asked is empty."""
-        groups = self.sampler.sample(questions, self.args.num_generations, skip=report_skip)
+        groups: Iterable[Group]
+        if self._ahead and self._ahead.questions == questions:
+            groups, self._ahead = self._ahead.groups.result(), None
+        else:
+            groups = self.sampler.sample(questions, self.args.num_generations, skip=report_skip)
         by_id = {group[0].trace.qid: group for group in groups}
         return [by_id.get(question.id, []) for question in questions]
 
@@ -98,13 +104,16 @@ class RTWITrainer(TrlAdapter):
 
         The seed comes from `purpose`, so a resumed run draws the same, wherever the last one stopped.
         """
-        set_seed(derived_seed(self.args.seed, ranks.rank(), purpose))
         with ExitStack() as stack:
+            if self._ahead:  # no rank may replace the adapter while another samples from it
+                with ranks.together(), self.termination.at_once():
+                    self._ahead.wait()
             if self.served:
-                self.served.send(self.state.global_step, self.gathered, self.termination)
+                self.served.write(self.state.global_step, self.gathered)
             if not self.served or any(hook.runs_the_model for hook in self.hooks):
                 stack.enter_context(self.whole_model())
-            with ranks.together(), self.termination.at_once():
+            with ranks.together(), self.termination.at_once(), self.served.serving() if self.served else nullcontext():
+                set_seed(derived_seed(self.args.seed, ranks.rank(), purpose))
                 yield
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: object) -> TrainOutput:
@@ -112,6 +121,9 @@ class RTWITrainer(TrlAdapter):
         try:
             return super().train(resume_from_checkpoint, **kwargs)
         finally:
+            if self._ahead:
+                self._ahead.cancel()
+                self._ahead = None
             if self.served:
                 self.served.close()
 

@@ -18,8 +18,9 @@ from rtwi_train.core.options import Seed, Share, refuse_unused
 
 SAPO = ("sapo_temperature_neg", "sapo_temperature_pos")
 VESPO = ("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg")
+COLOCATE = ("vllm_gpu_memory_utilization", "vllm_max_model_length", "vllm_enable_sleep_mode")
 VLLM = (
-    *("vllm_server_base_url", "vllm_server_timeout"),
+    *("vllm_mode", "vllm_server_base_url", "vllm_server_timeout"),
     *(f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_min", "clip_max")),
 )
 EVALUATION = ("eval_strategy", "eval_on_start", "do_eval", "eval_steps", "eval_delay")
@@ -29,7 +30,7 @@ _HONOURED_GRPO_OPTIONS = {
     *("temperature", "shuffle_dataset", "disable_dropout", "reward_weights", "scale_rewards"),
     *("loss_type", "epsilon", "epsilon_high", "delta", "importance_sampling_level", "mask_truncated_completions"),
     *("beta", "use_bias_correction_kl", "sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
-    *("use_vllm", *VLLM, *SAPO, *VESPO),
+    *("use_vllm", *VLLM, *COLOCATE, *SAPO, *VESPO),
 }
 LIBRARY_OPTIONS = {item.name for item in fields(GRPOConfig)}
 _ADDED_BY_GRPO = LIBRARY_OPTIONS - {item.name for item in fields(TrainingArguments)}
@@ -64,7 +65,7 @@ _BelowOne = Annotated[float, Field(ge=0, lt=1)]
 NARROWED: dict[str, Any] = {
     **dict.fromkeys(("num_iterations", "ref_model_sync_steps", "ddp_timeout"), PositiveInt),
     **dict.fromkeys(("generation_batch_size", "steps_per_generation", "torch_empty_cache_steps"), PositiveInt | None),
-    **dict.fromkeys(("ddp_bucket_cap_mb", "dataloader_prefetch_factor"), PositiveInt | None),
+    **dict.fromkeys(("ddp_bucket_cap_mb", "dataloader_prefetch_factor", "vllm_max_model_length"), PositiveInt | None),
     **dict.fromkeys(("temperature", "adam_epsilon", "vllm_server_timeout", *SAPO), PositiveFloat),
     **dict.fromkeys(("epsilon_high", "delta", "vllm_importance_sampling_clip_max"), PositiveFloat | None),
     **dict.fromkeys(("warmup_steps", "weight_decay", "max_grad_norm", "eval_delay", "epsilon"), NonNegativeFloat),

@@ -74,7 +74,7 @@ class Monitor:
         return self._streaks[fault] == PATIENCE
 
 
-def describe_pass(logged: Figures, gaps: Tensor) -> Figures:
+def describe_pass(logged: Figures, gaps: Tensor, is_on_policy: bool) -> Figures:
     """trl's figures of one pass, over the ranks whose pass had any tokens.
 
     `gaps` has, for each token, the trainer's log-probability less the one with which it was drawn.
@@ -87,7 +87,7 @@ def describe_pass(logged: Figures, gaps: Tensor) -> Figures:
         values, weights = zip(*((row[name], tokens) for row, tokens in rows if name in row), strict=True)
         extreme = {"min": min, "max": max}.get(name[-3:])
         figures[name] = extreme(values) if extreme else float(np.average(values, weights=weights))
-    if (gap := figures.get("sampler_gap/mean", 0)) > MAX_SAMPLER_GAP:
+    if is_on_policy and (gap := figures.get("sampler_gap/mean", 0)) > MAX_SAMPLER_GAP:
         raise InputError(
             f"the sampler's log-probabilities differ from the trainer's by {gap:.2f} a token, so it is not sampling "
             "from the model that is trained. If it is a vLLM server, were the weights changed after it started?"

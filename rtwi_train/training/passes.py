@@ -1,5 +1,6 @@
 """Turning a rewarded batch into forward and backward passes, whose weighted losses add up to trl's on the batch."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,7 +13,10 @@ from rtwi_train.backends.sampling import Sample
 from rtwi_train.core.question import Question
 from rtwi_train.rollout.environment import Environment
 from rtwi_train.rollout.episode import Episode, Group
+from rtwi_train.training.balancing import balance
 from rtwi_train.training.config import LOSS_UNITS, RTWIConfig
+
+BUDGETS = [0.8**power for power in range(10)]  # shares of max_tokens_per_pass. Smaller passes even out better
 
 
 class Pass(NamedTuple):
@@ -23,18 +27,25 @@ class Pass(NamedTuple):
 
 def plan_passes(groups: list[Group], args: RTWIConfig, backend: Backend, environment: Environment) -> list[list[Pass]]:
     """The passes of each micro-batch. Every pass runs collectives, so all ranks get equally many, and at least one."""
-    size, micro_batches = args.per_device_train_batch_size // args.num_generations, []
+    size = args.per_device_train_batch_size // args.num_generations
     batch_tokens = sum(ranks.gather(sum(_loss_tokens(group, args) for group in groups)))
-    for start in range(0, len(groups), size):
-        episodes = [episode for group in groups[start : start + size] for episode in group]
+    micro_batches = [[row for group in groups[at : at + size] for row in group] for at in range(0, len(groups), size)]
+
+    def split(episodes: list[Episode], budget: float) -> list[Pass]:
         # Without a KL term, a trace with no advantage has no gradient.
         useful = [row for row in episodes if _loss_tokens([row], args) and (args.beta or row.trace.advantage)]
-        # Largest first: the ranks wait for each other after every pass.
-        parts = sorted(backend.split(useful, args.max_tokens_per_pass), key=_size, reverse=True)
-        passes = [Pass(part, _share(part, episodes, args), batch_tokens) for part in parts]
-        missing = max(*ranks.gather(len(passes)), 1) - len(passes)
-        micro_batches.append(passes + [Pass([_idle_episode(environment)], 0.0, batch_tokens) for _ in range(missing)])
-    return micro_batches
+        parts = backend.split(useful, math.ceil(budget * args.max_tokens_per_pass))
+        return [Pass(part, _share(part, episodes, args), batch_tokens) for part in parts]
+
+    # So many micro-batches always fall in one update. Any of them, on any rank, can then run a pass of theirs.
+    pooled, planned = math.gcd(args.steps_per_generation, args.gradient_accumulation_steps), []
+    for start in range(0, len(micro_batches), pooled):
+        pool, budgets = micro_batches[start : start + pooled], BUDGETS if ranks.count() > 1 else [1.0]
+        rounds = balance([[one for rows in pool for one in split(rows, budget)] for budget in budgets], _size)
+        rounds += [None] * (len(pool) - len(rounds))
+        passes = [one or Pass([_idle_episode(environment)], 0.0, batch_tokens) for one in rounds]
+        planned += [passes[at :: len(pool)] for at in range(len(pool))]
+    return planned
 
 
 def _share(part: list[Episode], micro_batch: list[Episode], args: RTWIConfig) -> float:
@@ -52,8 +63,8 @@ def _loss_tokens(episodes: Iterable[Episode], args: RTWIConfig) -> int:
     return sum(len(episode.sampled) for episode in episodes if not masked.get(episode.trace.stop_reason or ""))
 
 
-def _size(part: list[Episode]) -> int:
-    return sum(map(len, {episode.prompt for episode in part})) + sum(len(episode.suffix) for episode in part)
+def _size(one: Pass) -> int:
+    return sum(map(len, {row.prompt for row in one.episodes})) + sum(len(row.suffix) for row in one.episodes)
 
 
 def _idle_episode(environment: Environment) -> Episode:

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from itertools import islice
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ class TrlAdapter(Run, GRPOTrainer):
     """trl's loop calls `step` for each micro-batch. `schedule` and `update` take passes to trl's loss."""
 
     args: RTWIConfig
+    is_on_policy = True  # whether the batch was sampled with the weights at which its update starts
 
     def __init__(
         self,
@@ -81,6 +83,16 @@ class TrlAdapter(Run, GRPOTrainer):
     def can_resume_here(self) -> bool:
         """A batch is not saved, so not while later steps would reuse it."""
         return self.state.global_step % self.args.steps_a_batch == 0
+
+    def questions_at(self, step: int) -> list[Question]:
+        """What the data loader will give this rank after `step` updates, where each update takes one batch."""
+        args, sampler = self.args, self._get_train_sampler()
+        rows_a_step = args.generation_batch_size * args.gradient_accumulation_steps  # it repeats for each micro-batch
+        epoch, start = divmod(step * rows_a_step, len(sampler))
+        sampler.set_epoch(epoch)
+        size = args.generation_batch_size // args.world_size
+        rows = islice(sampler, start + args.process_index * size, None, args.num_generations)
+        return [self._questions[row] for row in islice(rows, size // args.num_generations)]
 
     def schedule(self, micro_batches: list[list[Pass]]) -> deque[list[LossInputs]]:
         """A batch's micro-batches, in the order in which the next steps take them."""
@@ -159,7 +171,7 @@ class TrlAdapter(Run, GRPOTrainer):
         self.check_finite(loss)
         logps = inputs.get("old_per_token_logps", self._latest_logps)
         gaps = (logps - inputs["sampling_per_token_logps"])[inputs["completion_mask"].bool()]
-        self.record(describe_pass({name: values[0] for name, values in logged.items()}, gaps))
+        self.record(describe_pass({name: values[0] for name, values in logged.items()}, gaps, self.is_on_policy))
         return loss
 
     def _prepare_inputs(self, inputs: LossInputs) -> LossInputs:

@@ -254,7 +254,7 @@ def test_other_pixels_or_weights_on_the_server_stop_the_first_step(stand_in, lea
     stand_in.resizes = False
     trainer = trainer_on(stand_in, learner, tmp_path)
     trainer.model.lm_head.weight.data.neg_()
-    with pytest.raises(InputError, match="not sampling from this model"):
+    with pytest.raises(InputError, match="not sampling from the model that is trained"):
         trainer.train()
 
 

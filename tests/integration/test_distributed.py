@@ -79,6 +79,20 @@ def test_a_server_gets_the_whole_adapter_from_any_mode(run):
     assert len(gaps) == 2 and max(gaps) < 1e-4
 
 
+def test_a_rank_without_work_takes_half_of_the_other_s(run):
+    passes = [seen["scored in work on one rank"] for seen in run[1]]
+    first, second = ([qid for qids in of_rank for qid in qids if qid != "idle"] for of_rank in passes)
+    assert len(first) == len(second) == 8 and {*first, *second} == {"q0", "q2"}
+
+
+def test_both_ranks_sample_ahead_across_an_epoch_s_end(run):
+    assert [seen["ahead"] for seen in run[1]] == [list("000011")] * 2  # the step of each request's adapter
+
+
+def test_each_rank_has_a_colocated_server_of_its_own(run):
+    assert [seen["colocated"] for seen in run[1]] == [["/sleep?level=1", "/wake_up", "/sleep?level=1"]] * 2
+
+
 def test_sampling_and_evaluation_with_uneven_turns(run, root):
     out, [seen, _] = run
     steps = [entry for entry in seen["log"] if "loss" in entry]

@@ -23,7 +23,7 @@ def test_the_server_starts_with_the_vllm_command_of_the_chosen_environment(tmp_p
     write_commands(tmp_path / "own env/bin", vllm='echo chosen "$@"', python="exit 1")
 
     def serve(**variables):
-        environment = {"PATH": f"{tmp_path}/on-path:/usr/bin:/bin", **variables}
+        environment = {"PATH": f"{tmp_path}/on-path:/usr/bin:/bin", "HOME": str(tmp_path), **variables}
         command = [ROOT / "scripts/serve.sh", "a/model", "--port", "9"]
         return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
 
@@ -31,6 +31,24 @@ def test_the_server_starts_with_the_vllm_command_of_the_chosen_environment(tmp_p
     assert re.fullmatch(r"chosen serve a/model .* --port 9\n", serve(VLLM_PYTHON="own env/bin/python").stdout)
     missing = serve(VLLM_PYTHON="absent/bin/python")
     assert missing.returncode == 2 and "absent/bin/python" in missing.stderr
+    assert "--no-enable-chunked-prefill" in serve(VLLM_TARGET_DEVICE="cpu").stdout
+    # What install_vllm.sh installs comes before the PATH. This Python makes a `vllm` in place of an environment.
+    write_commands(tmp_path / "made", python="true", vllm="echo installed")
+    write_commands(tmp_path, maker=f'mkdir -p "$3" && cp -r {tmp_path}/made "$3/bin"')
+    variables = {"HOME": str(tmp_path), "PYTHON": str(tmp_path / "maker"), "PATH": "/usr/bin:/bin"}
+    subprocess.run([ROOT / "scripts/install_vllm.sh"], env=variables, check=True)
+    assert serve().stdout == "installed\n"
+
+
+def test_the_trainer_is_stopped_when_one_of_its_servers_dies(tmp_path):
+    trainer = "(trap 'echo saved; exit 143' TERM; touch started; for _ in {1..1000}; do sleep 0.01; done); exit $?"
+    server = "until [ -e started ]; do sleep 0.01; done; echo out of memory"
+    write_commands(tmp_path, vllm=server, accelerate=trainer)
+    variables = {"PATH": f"{tmp_path}:/usr/bin:/bin", "HOME": str(tmp_path), "SERVER_GPUS": "0", "TRAINER_GPUS": "1"}
+    command = [ROOT / "scripts/train_with_vllm.sh", "a/model", "a.yaml"]
+    ended = subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (1, "saved\n")
+    assert "has died. vllm-8000.log ends:\nout of memory" in ended.stderr
 
 
 class Job:

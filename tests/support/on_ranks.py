@@ -13,13 +13,16 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 import tiny
+import vllm_relay
 from rtwi_train import ColdStartConfig, ColdStartTrainer, RTAPConfig, RTAPTrainer, RTWIConfig
+from vllm_stand_in import StandIn
 
 SOME_LAYERS = {"activation_checkpointing_kwargs": {"every_n_layers": 2, "preserve_rng_state": False}}
 TWO = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 2, "max_grad_norm": 0.02}
 # Rank 0 gets the even questions. With a budget of one token, each trace is a pass.
 UPDATES = {
     "skipped groups": ("qwen", {"unanimous": ["q1"], "max_tokens_per_pass": 1, "activation_checkpointing": True}),
+    "work on one rank": ("qwen", {"unanimous": ["q1", "q3"], "shaping": "none", "loss_type": "grpo"}),
     "no image on a rank": ("qwen", {"broken": ["q1", "q3"], "train_vision": True, "max_tokens_per_pass": 200}),
     "uneven vision calls": (
         "smol",
@@ -98,7 +101,10 @@ def main(mode, root, out, server):
             return f"{type(error).__name__}: {error}"
 
     for name in UPDATES:
-        trainer = finish(update_trainer(root, name, out / name, 2, **backend))
+        trainer = update_trainer(root, name, out / name, 2, **backend)
+        with mock.patch.object(trainer.backend, "score", wraps=trainer.backend.score) as score:
+            finish(trainer)
+        results[f"scored in {name}"] = [[row.trace.qid for row in call.args[0]] for call in score.call_args_list]
     trained = next(each for each in trainer.model.parameters() if each.requires_grad)
     results["engine"] = [
         dist.get_world_size(),
@@ -132,6 +138,18 @@ def main(mode, root, out, server):
     generator = {"confidence_pretraining_steps": 1, "confidence_samples": 2, "data": str(root / "questions.jsonl")}
     args = RTAPConfig(str(out / "served"), **tiny.STEP | TWO | backend | served | generator | {"optim": "adamw_torch"})
     results["served"] = finish(RTAPTrainer(str(root / "model"), args)).state.log_history
+
+    small = served | {"num_generations": 2, "per_device_train_batch_size": 2, "max_turn_tokens": 3}
+    trainer = sampling("ahead", sample_ahead=True, shuffle_dataset=True, max_steps=3, **small)
+    with mock.patch.object(trainer.served._server, "stream", wraps=trainer.served._server.stream) as stream:
+        finish(trainer)
+    results["ahead"] = [call.args[1]["model"].split("-")[2] for call in stream.call_args_list if "gen" in call.args[0]]
+    with StandIn(str(root / "model")) as stand_in:
+        os.environ["VLLM_PYTHON"] = vllm_relay.install(out / f"bin-{dist.get_rank()}", stand_in)
+        del small["vllm_server_base_url"]
+        finish(sampling("colocated", vllm_mode="colocate", **small))
+        results["colocated"] = [path for path in stand_in.paths if "/v1/" not in path and "info" not in path]
+        stand_in.shutdown()
 
     def fails_on_rank_1(group):
         return tiny.variety(group) if trainer.state.global_step == 0 or dist.get_rank() == 0 else 1 / 0

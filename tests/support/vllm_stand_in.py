@@ -28,7 +28,7 @@ class StandIn(ThreadingHTTPServer):
         }
         self.requests, self.resizes, self.down, self.key = [], False, False, None
         self.on_token = lambda request, count: None  # may wait, or raise ConnectionError to cut the stream
-        self.paths = []
+        self.paths, self.keys, self.asleep = [], set(), False
         self.refusal = None  # (status, content, headers): the answer to every request
         self.last_words = b""  # sent when a stream is cut
         self.restart()
@@ -40,11 +40,20 @@ class StandIn(ThreadingHTTPServer):
     def handle_error(self, *_):
         """Clients hang up on purpose."""
 
-    def chunks(self, request, model, images):
-        parameters, image_id = request["sampling_params"], self.processor.image_token_id
+    def load(self, adapter):
+        return PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(self.folder), adapter)
+
+    def read(self, request, images):
+        """The prompt's tokens, with each image's placeholder expanded, and the images' tensors."""
+        image_id = self.processor.image_token_id
         inputs = self.processor.image_processor(images, do_resize=self.resizes, return_tensors="pt")
         sizes = iter((inputs["image_grid_thw"].prod(-1) // 4).tolist())
         ids = [each for token in request["token_ids"] for each in [token] * (next(sizes) if token == image_id else 1)]
+        return ids, inputs
+
+    def chunks(self, request, model, images):
+        parameters, image_id = request["sampling_params"], self.processor.image_token_id
+        ids, inputs = self.read(request, images)
         generator, first = torch.Generator(), {"prompt_token_ids": list(ids)}
         for count in range(parameters["max_tokens"]):
             self.on_token(request, count)
@@ -77,10 +86,14 @@ class Handler(BaseHTTPRequestHandler):
         server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if not self.is_let_in():
             return
+        if self.path in ("/sleep?level=1", "/wake_up"):
+            server.asleep, server.images = self.path != "/wake_up", {}
+            return self.reply(200, "done")
+        if server.asleep:  # vLLM would hold a request for ever, and write an adapter to memory that it has given up
+            return self.reply(400, "asleep")
         if self.path == "/v1/load_lora_adapter":
             with server.lock:
-                base = AutoModelForImageTextToText.from_pretrained(server.folder)
-                server.models[request["lora_name"]] = PeftModel.from_pretrained(base, request["lora_path"])
+                server.models[request["lora_name"]] = server.load(request["lora_path"])
             return self.reply(200, "loaded")
         if self.path == "/v1/unload_lora_adapter":
             return self.reply(200 if server.models.pop(request["lora_name"], None) else 404, "unloaded")
@@ -105,6 +118,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def is_let_in(self):
         self.server.paths.append(self.path)
+        self.server.keys.add(self.headers["Authorization"])
         if self.server.refusal:
             return self.reply(*self.server.refusal)
         if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":

@@ -56,7 +56,16 @@ def test_defaults():
         ("top_p: 0.9", "biases the gradient"),
         ("top_k: 20", "biases the gradient"),
         ("temperature: 0", "temperature must be greater than 0"),
-        ("use_vllm: true\nvllm_mode: colocate", "vllm_mode is not supported"),
+        ("vllm_mode: colocate", "vllm_mode needs use_vllm"),
+        ("use_vllm: true\nvllm_mode: colocate\nvllm_tensor_parallel_size: 2", "is not supported"),
+        ("use_vllm: true\nvllm_mode: colocate\nvllm_server_base_url: http://127.0.0.1:9", "needs vllm_mode: server"),
+        ("use_vllm: true\nvllm_gpu_memory_utilization: 0.5", "needs vllm_mode: colocate"),
+        ("use_vllm: true\ncache_gb: 5", "cache_gb needs use_vllm: false"),
+        ("sample_ahead: true", "sample_ahead needs use_vllm"),
+        ("use_vllm: true\nsample_ahead: true\nvllm_mode: colocate", "sample_ahead needs vllm_mode: server"),
+        ("use_vllm: true\nsample_ahead: true\nnum_iterations: 2", "sample_ahead needs one update a batch"),
+        ("use_vllm: true\nsample_ahead: true\nignore_data_skip: true", "sample_ahead needs ignore_data_skip"),
+        ("use_vllm: true\nsample_ahead: true\nvllm_importance_sampling_correction: false", "needs vllm_importance"),
         ("use_vllm: true\ntemperature: 0.7", "needs temperature 1"),
         ("use_vllm: true\ntrain_vision: true", "would ignore LoRA on the vision tower"),
         ("use_vllm: true\nuse_peft: false", "use_vllm needs use_peft"),
@@ -135,6 +144,7 @@ def test_trl_s_defaults_change_only_where_the_manual_says():
     assert {item.name for item in fields(GRPOConfig) if ours[item.name] != item.default} == {
         *("output_dir", "learning_rate", "disable_dropout", "max_completion_length", "scale_rewards", "vllm_mode"),
         *("vllm_server_base_url", "vllm_importance_sampling_mode"),
+        *("vllm_gpu_memory_utilization", "vllm_enable_sleep_mode"),
     }
     assert RTWIConfig(Path("a")).output_dir == "a"
 

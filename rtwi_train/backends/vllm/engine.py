@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import partial
 from io import BytesIO
@@ -73,6 +73,8 @@ class VLLMEngine:
         for future in wait(self._running, return_when=FIRST_COMPLETED).done:
             future.result()
             ended.append(self._running.pop(future).request)
+        if self._closed.is_set():  # by another thread, which has cut these turns short
+            raise CancelledError
         return ended
 
     def close(self) -> None:
@@ -84,7 +86,8 @@ class VLLMEngine:
             for _, upload in turn.uploads:
                 if upload.sent is not turn.started:
                     upload.sent.wait()
-            self._server.retry(partial(self._sample, turn), self._closed, progress=turn.request.sample.ids)
+            if not self._closed.is_set():
+                self._server.retry(partial(self._sample, turn), self._closed, progress=turn.request.sample.ids)
         finally:
             turn.started.set()  # after a failure too, or other turns would wait for ever
 

@@ -40,12 +40,11 @@ class Refused(InputError):
 class VLLMServer:
     """One server, checked when this is made. `timeout` is how many seconds it may stay out of reach."""
 
-    def __init__(self, url: str, model: str, family: Family, timeout: float = 240.0) -> None:
+    def __init__(self, url: str, model: str, family: Family, timeout: float = 240.0, key: str | None = None) -> None:
         check_address(url, "the vLLM server", KEY_VARIABLE)
-        if not isinstance(family, Qwen):
-            raise InputError(f"only Qwen3-VL and Qwen2.5-VL can be sampled with vLLM, not a {family.name} model")
+        check_family(family)
         self.url, self._model, self._timeout = url.rstrip("/").removesuffix("/v1"), absolute(model), timeout
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._key = key or os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):  # httpx's own error would quote the key
             raise InputError(f"{KEY_VARIABLE} must be one line of ASCII")
         self._client = httpx.Client(
@@ -97,7 +96,8 @@ class VLLMServer:
     @contextmanager
     def stream(self, path: str, body: object = None, timeout: float = STREAM_TIMEOUT) -> Iterator[httpx.Response]:
         """A GET, or with a body a POST. Redirects are not followed, so the key goes to this server alone."""
-        with self._client.stream("POST" if body else "GET", self.url + path, json=body, timeout=timeout) as response:
+        method = "GET" if body is None else "POST"
+        with self._client.stream(method, self.url + path, json=body, timeout=timeout) as response:
             if not response.is_success:
                 status = response.status_code
                 reason = (
@@ -121,6 +121,7 @@ class VLLMServer:
                 if isinstance(error, Refused) and error.status < 500 and (error.status != 404 or lost_at is not None):
                     raise
                 reason = self.quote(str(error)) or type(error).__name__
+            self._check_alive()
             if lost_at is None or len(progress) > progress_before:
                 lost_at = time.monotonic()
                 if not cancelled:  # not once for every running turn
@@ -137,6 +138,9 @@ class VLLMServer:
     def unfit(self, problem: str) -> InputError:
         """The error for a server that was started with the wrong options."""
         return InputError(f"the vLLM server at {self.url} {problem}. Start it as docs/vllm.md says.")
+
+    def _check_alive(self) -> None:
+        """Raises if the server will not come back, which is known only of one that we started."""
 
     def _request(self, path: str, body: object = None) -> httpx.Response:
         with self.stream(path, body, max(self._timeout, 30)) as response:  # loading an adapter takes a while
@@ -171,6 +175,12 @@ class VLLMServer:
 
     def _has_adapter(self) -> bool:
         return any(card["id"] == self.model_name for card in self._request("/v1/models").json()["data"])
+
+
+def check_family(family: Family) -> None:
+    """Refuse a model whose images vLLM would not read as we do."""
+    if not isinstance(family, Qwen):
+        raise InputError(f"only Qwen3-VL and Qwen2.5-VL can be sampled with vLLM, not a {family.name} model")
 
 
 def server_for_rank(urls: str, rank: int) -> str:
