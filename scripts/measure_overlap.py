@@ -46,11 +46,12 @@ class Waiting(StandIn):
         return folder
 
     def chunks(self, request: dict[str, Any], model: object, images: list[Any]) -> Iterator[dict[str, Any]]:
-        time.sleep(self.seconds)
         logprob = {"logprob": -math.log(len(self.processor.tokenizer))}
         drawn = random.choices(range(50, 200), k=request["sampling_params"]["max_tokens"])
         tokens = [{"token_id": token, **logprob, "top_logprobs": [logprob] * 21} for token in drawn]
-        yield {"prompt_token_ids": self.read(request, images)[0], "choices": [{"logprobs": {"content": tokens}}]}
+        yield {"prompt_token_ids": self.read(request, images)[0], "choices": [{"logprobs": {"content": tokens[:1]}}]}
+        time.sleep(self.seconds)  # after the first token, for which the group's other traces wait
+        yield {"choices": [{"logprobs": {"content": tokens[1:]}}]}
 
 
 def trained(server: StandIn, local_engine: bool = False, **options: Any) -> RTWITrainer:
