@@ -9,13 +9,15 @@ from typing import ClassVar, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from rtwi_train.backends.sampling import Sample
+from rtwi_train.backends.sampling import Sample, derived_seed
 from rtwi_train.core.sampling import Sampling
 from rtwi_train.core.trace import Trace
 from rtwi_train.models.device import use_local_kernels
 from rtwi_train.models.families.base import Family
 from rtwi_train.models.parts import Model, without_peft
 from rtwi_train.models.segment import Segment
+
+LOOP_TOKENS = 1024
 
 Watch = Callable[[Sequence[float]], int | None]  # given a turn's next entropies, a true result aborts it
 
@@ -50,17 +52,29 @@ class Request:
     watch: Watch | None = None
     script: Sequence[int] = ()  # tokens that replace a local engine's draws, so that tests and benchmarks can steer it
     sample: Sample = field(default_factory=Sample)
+    is_over: bool = False
+
+    def seed(self, of_batch: int) -> int:
+        """It does not depend on the order in which other traces finish their turns."""
+        return derived_seed(of_batch, self.transcript.trace.qid, self.transcript.trace.idx, len(self.transcript.suffix))
 
     def add(self, token: int, measures: list[float], tempered: float) -> None:
-        self.sample.ids.append(token)
-        self.sample.measures.append(measures)
-        self.sample.tempered.append(tempered)
-        self.sample.aborted = bool(self.watch and self.watch(measures[:1]))
+        sample = self.sample
+        sample.ids.append(token)
+        sample.measures.append(measures)
+        sample.tempered.append(tempered)
+        sample.aborted = bool(self.watch and self.watch(measures[:1]))
+        at_limit = len(sample.ids) >= self.max_tokens or _only_repeats(sample.ids)
+        self.is_over = sample.aborted or token in self.stop_ids or at_limit
 
-    @property
-    def is_over(self) -> bool:
-        ids = self.sample.ids
-        return bool(ids) and (self.sample.aborted or ids[-1] in self.stop_ids or len(ids) >= self.max_tokens)
+
+def _only_repeats(ids: list[int]) -> bool:
+    """Whether the last `LOOP_TOKENS` are one passage over and over. Such a turn would run on to its limit."""
+    if len(ids) < LOOP_TOKENS or len(ids) % 64:
+        return False
+    last = ids[-LOOP_TOKENS:]
+    periods = (period for period in range(1, LOOP_TOKENS // 4 + 1) if last[period] == last[0])
+    return any(last[period:] == last[:-period] for period in periods)
 
 
 class Engine(Protocol):

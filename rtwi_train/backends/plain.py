@@ -78,7 +78,7 @@ class PlainEngine:
     """Each turn reads its whole conversation again, and a batch of turns ends with its longest."""
 
     def __init__(self, backend: PlainBackend, sampling: Sampling, batch_size: int) -> None:
-        self._backend, self._batch_size, self._choose = backend, batch_size, TokenChooser(backend, sampling)
+        self._backend, self._batch_size, self._chooser = backend, batch_size, TokenChooser(backend, sampling)
         self._waiting: list[Request] = []
 
     @property
@@ -99,7 +99,10 @@ class PlainEngine:
         def keep_only_our_draws(ids: Tensor, logits: Tensor) -> Tensor:
             running = [row for row, request in enumerate(requests) if not request.is_over]
             tokens = torch.full_like(ids[:, -1], backend.family.end_of_turn_id)
-            tokens[running] = self._choose(logits[running], [requests[row] for row in running])
+            active = [requests[row] for row in running]
+            points, scripted = (torch.from_numpy(plan[0]).to(ids.device) for plan in self._chooser.plan(active, 1))
+            tokens[running], measures = self._chooser.choose(logits[running], points, scripted)
+            self._chooser.record(active, tokens[running][None], measures[None])
             return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
 
         def are_over(ids: Tensor, logits: Tensor, **_: object) -> Tensor:

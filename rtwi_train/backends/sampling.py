@@ -31,15 +31,18 @@ def derived_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4])
 
 
-def draw(logits: Tensor, sampling: Sampling, banned: Tensor) -> Tensor:
-    """A token for each row of `logits`, [rows, vocabulary], other than the `banned` ids."""
+def draw(logits: Tensor, sampling: Sampling, banned: Tensor, points: Tensor) -> Tensor:
+    """A token for each row of `logits`, [rows, vocabulary], other than the `banned` ids.
+
+    `points` has a random number from 0 to 1 for each row.
+    """
     scores = (logits.float() / sampling.temperature).index_fill_(-1, banned, -torch.inf)
     if not sampling.top_k and sampling.top_p == 1:
-        return _pick(scores.softmax(-1))[:, 0]
+        return _pick(scores.softmax(-1), points)[:, 0]
     scores, candidates = scores.topk(min(sampling.top_k or scores.size(-1), scores.size(-1)))
     weights = scores.softmax(-1)
     weights.masked_fill_(weights.cumsum(-1) - weights >= sampling.top_p, 0)
-    return candidates.gather(-1, _pick(weights))[:, 0]
+    return candidates.gather(-1, _pick(weights, points))[:, 0]
 
 
 def measure(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
@@ -61,10 +64,9 @@ def measure_top(logprob: float, candidates: Iterable[float]) -> list[float]:
     return [round(value, DECIMALS) for value in (entropy, logprob, sum(top) / len(top))]
 
 
-def _pick(weights: Tensor) -> Tensor:
-    """An index for each row: [rows, 1]. It takes one random number a row, where `multinomial` takes one a token."""
+def _pick(weights: Tensor, points: Tensor) -> Tensor:
+    """The index at which each row's running sum passes its point: [rows, 1]."""
     bounds = weights.cumsum(-1, dtype=torch.float32 if weights.is_mps else torch.float64)  # MPS has no float64
-    point = torch.rand_like(bounds[:, -1:]) * bounds[:, -1:]
-    picked = torch.searchsorted(bounds, point, right=True).clamp_(max=weights.size(-1) - 1)
+    picked = torch.searchsorted(bounds, points[:, None] * bounds[:, -1:], right=True).clamp_(max=weights.size(-1) - 1)
     # Rounding in the sums must never let a banned token through.
     return picked.where(weights.gather(-1, picked) > 0, weights.argmax(-1, keepdim=True))

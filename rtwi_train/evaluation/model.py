@@ -50,7 +50,7 @@ class EvaluatedModel:
             self.dtype = self.server.dtype
         else:
             self.dtype = options.dtype or ("bfloat16" if has_fast_bfloat16() else "float32")
-            self._backend_class = choose_backend(options.backend, self.family, *settings)
+            self._new_backend = choose_backend(vars(options), self.family, *settings)
 
     def environment(self, adapter: str | None) -> Environment:
         """The conversation that the adapter was trained with, or else the model."""
@@ -66,9 +66,7 @@ class EvaluatedModel:
                 model = load_model(self.name, self.dtype, device_map=_device()).requires_grad_(False)
             else:
                 model = self._backend.model.unload() if self._adapter else self._backend.model
-            self._backend = self._backend_class(
-                (load_adapter(model, adapter) if adapter else model).eval(), self.family
-            )
+            self._backend = self._new_backend((load_adapter(model, adapter) if adapter else model).eval())
         self._adapter = adapter
 
     def sample(

@@ -1,5 +1,6 @@
 """Loading models and adapters from folders or the Hub. Code that comes with a model is never run."""
 
+from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -72,18 +73,22 @@ def load_model(name: str, dtype: str, **options: object) -> PreTrainedModel:
     return model
 
 
+def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+    """The model's modules and shapes, without any memory."""
+    with torch.device("meta"), no_hub_kernels():
+        return _auto_class(config).from_config(deepcopy(config))
+
+
 def four_bit(config: PreTrainedConfig, dtype: str) -> BitsAndBytesConfig:
     """QLoRA's quantisation, of the language model's layers alone."""
     if not find_spec("bitsandbytes"):
         raise InputError("load_in_4bit needs bitsandbytes: pip install bitsandbytes")
-    with torch.device("meta"), no_hub_kernels():
-        skeleton = _auto_class(config).from_config(config)
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=["lm_head", *vision_modules(skeleton)],
+        llm_int8_skip_modules=["lm_head", *vision_modules(skeleton(config))],
     )
 
 

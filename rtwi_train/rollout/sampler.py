@@ -49,8 +49,14 @@ class Sampler:
         """
         engine, prompts = self.new_engine(self.sampling, self.batch_size), prefetched(self.environment, questions, skip)
         fresh = (_Job(prompt, new_plan() if new_plan else Plan(wave)) for prompt in prompts)
-        size, unfinished = min(wave, self.batch_size), deque[_Job]()
+        waiting = deque[tuple[Episode, _Job]]()  # for a place in the engine
         running: dict[Request, tuple[Episode, _Job]] = {}
+
+        def next_wave(job: _Job) -> None:
+            """It goes first, while the engine still holds its prompt."""
+            first = len(job.plan.episodes)
+            job.wave = [Episode(job.prompt, first + n) for n in range(min(job.plan.wanted(), wave))]
+            waiting.extendleft((episode, job) for episode in reversed(job.wave))
 
         def submit(episode: Episode, job: _Job) -> None:
             request = episode.request(job.plan.watch())
@@ -59,11 +65,12 @@ class Sampler:
 
         with closing(engine), closing(prompts):
             while True:
-                while engine.room >= size and (job := unfinished.popleft() if unfinished else next(fresh, None)):
-                    first = len(job.plan.episodes)
-                    job.wave = [Episode(job.prompt, first + n) for n in range(min(job.plan.wanted(), size))]
-                    for episode in job.wave:
-                        submit(episode, job)
+                while engine.room > 0:
+                    if not waiting and (job := next(fresh, None)):
+                        next_wave(job)
+                    if not waiting:
+                        break
+                    submit(*waiting.popleft())
                 if not running:
                     return
                 for request in engine.collect():
@@ -73,6 +80,6 @@ class Sampler:
                     elif all(member.trace.stop_reason for member in job.wave):
                         job.plan.commit(job.wave)
                         if job.plan.wanted():
-                            unfinished.append(job)
+                            next_wave(job)
                         else:
                             yield job.plan.episodes

@@ -9,11 +9,13 @@ from pathlib import Path
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.question import Question
 from rtwi_train.metrics.table import printable
+from rtwi_train.models.families.base import FastFamily
 from rtwi_train.rollout.environment import Environment
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.training.checkpoints import checkpoint_to_resume
 from rtwi_train.training.config import RTWIConfig, RunOptions
 from rtwi_train.training.demonstrations import Demonstrations, Script, load_scripts
+from rtwi_train.training.memory import describe_memory
 from rtwi_train.training.ownership import refuse_users_files
 from rtwi_train.training.preparing import Setup, lora_options
 from rtwi_train.training.resuming import record_of, refuse_changed_run
@@ -40,6 +42,8 @@ def describe_run(args: RunOptions, processes: int) -> str:
     lines.append(f"Steps: {steps:,}, which is {steps / epoch_steps:.2f} epochs of {epoch_steps:,}")
     if isinstance(data, Task):
         lines.append(f"Rollouts: {server.url if server else 'transformers'}")
+    if isinstance(args, RTWIConfig) and isinstance(environment.family, FastFamily) and args.backend != "plain":
+        lines += describe_memory(args, environment, processes)
     if resume := _checked_folder(args, environment, data, processes, steps):
         lines.append(f"Resumes from {resume}")
     family, episode = environment.family, Demonstrations(environment, scripts)[0]

@@ -100,7 +100,7 @@ def _summarise(rows: Sequence[Figures]) -> Figures:
     columns = {name: np.array([row.get(name, math.nan) for row in rows], dtype=float) for name in names}
     if any(row.get("judge/failure_rate") for row in rows):
         # Exact matches never reach the judge, so the traces that were graded are a biased sample.
-        columns = {name: values for name, values in columns.items() if "reward" not in name and "unanim" not in name}
+        columns = {name: values for name, values in columns.items() if not name.startswith(("reward", "unanimous"))}
     figures = {name: known_mean(values) for name, values in columns.items()}
     for name, values in columns.items():
         if name == "reward" or name.startswith("rewards/"):

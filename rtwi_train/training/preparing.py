@@ -62,7 +62,7 @@ class Setup:
         self._text_only = next((item for item in questions if item.image is None and family.reads_images), None)
         self._check_text_only(args.train_vision)
         self.environment = Environment.load(family, args.adapter, [*(args.tools or []), *tools], vars(args))
-        self._backend = choose_backend(args.backend, family, self.environment.settings)
+        self._backend = choose_backend(vars(args), family, self.environment.settings)
 
     def load(self, peft_config: PeftConfig | None) -> Backend:
         """The back end, with the model to train and the right parameters frozen."""
@@ -88,7 +88,7 @@ class Setup:
         self._check_text_only(trains_vision)
         if args.train_vision and not trains_vision:
             raise InputError("train_vision is true, but this model or adapter has nothing to train in a vision tower")
-        return self._backend(model, family)
+        return self._backend(model)
 
     def _check_text_only(self, trains_vision: bool) -> None:
         """A rank whose pass has no image would skip the vision tower, and the others would wait for it there."""

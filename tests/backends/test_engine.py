@@ -1,14 +1,21 @@
 import math
+import random
+from dataclasses import replace
+from functools import cache, partial
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from torch.nn.attention.varlen import AuxRequest
 from transformers import AutoModelForImageTextToText
 
+import paged_flash
 import tiny
+from rtwi_train import InputError, Question
+from rtwi_train.backends.base import Request
 from rtwi_train.backends.sampling import draw, measure
-from rtwi_train.backends.shared_prefix.cache import SharedCache
+from rtwi_train.backends.shared_prefix import decoding
+from rtwi_train.backends.shared_prefix.cache import bytes_a_token
+from rtwi_train.backends.shared_prefix.engine import SharedPrefixEngine
 from rtwi_train.core.sampling import Sampling
 
 NO_BAN = torch.tensor([], dtype=torch.long)
@@ -18,7 +25,7 @@ NO_BAN = torch.tensor([], dtype=torch.long)
 def test_sampler_trainer_and_plain_model_agree_over_turns_with_crops(
     any_folder, tmp_path, monkeypatch, at_once, branches
 ):
-    monkeypatch.setattr("rtwi_train.backends.shared_prefix.cache.SPARE_TOKENS", 1)
+    monkeypatch.setattr("rtwi_train.backends.shared_prefix.cpu.PAGE_TOKENS", 8)
     monkeypatch.setattr("rtwi_train.backends.shared_prefix.engine.TOKENS_AT_ONCE", at_once)
     trainer = tiny.scripted_trainer(any_folder, tmp_path)
     with tiny.forced(trainer.environment.family):
@@ -45,12 +52,14 @@ def test_each_image_is_encoded_once_and_each_token_read_once(folder, tmp_path, m
     family, encoded, read = trainer.backend.family, [], []
     encode = family.encode
     monkeypatch.setattr(family, "encode", lambda model, new: encoded.extend(new) or encode(model, new))
-    trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
+    forward = trainer.backend.forward
+    monkeypatch.setattr(trainer.backend, "forward", lambda *a, **k: read.append(len(a[1])) or forward(*a, **k))
     (question,) = tiny.questions(1)
     # In waves of four, which read the prompt no more often than one wave would.
     with tiny.forced(family):
         groups = tiny.sample(trainer.backend, trainer.environment, [question] * 2, 8, batch_size=4)
-    assert sum(read) == sum(len(group[0].prompt) - 1 + sum(len(each.suffix) for each in group) for group in groups)
+    observed = sum(len(row.suffix) - len(row.sampled) for group in groups for row in group)
+    assert sum(read) == sum(len(group[0].prompt) - 1 for group in groups) + observed
     tiny.logps(trainer, groups[0] + groups[1])
     assert len(encoded) == 1 + 3  # the overview and three different crops, though 20 images were shown
 
@@ -68,81 +77,133 @@ def test_free_sampling_matches_the_plain_model_in_any_batch(folder, batch_size):
         torch.testing.assert_close(torch.tensor(episode.trace.logprob), expected, rtol=1e-4, atol=0)
 
 
-def test_one_long_trace_costs_only_its_own_tokens():
-    cache = SharedCache([10] * 8, 8, torch.device("cpu"))
-    cache.prefill(list(range(8)))(0, *torch.ones(3, 80, 1, 4), 1.0)
-    cache.decode(list(range(64)))(0, *torch.ones(3, 64, 1, 4), 1.0)
-    cache.keep([13])
-    for _ in range(300):
-        cache.decode([13])(0, *torch.ones(3, 1, 1, 4), 1.0)
-    assert cache._own[0].numel() < 2 * 4 * 2 * 300
+def ids_of(groups):
+    return [episode.trace.token_ids for group in groups for episode in group]
 
 
-@settings(max_examples=40)
-@given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.integers(1, 4), st.randoms())
-def test_the_cache_attends_as_each_row_would_alone(prompt_lengths, size, rng):
-    """Rows decode, read and leave in any order. Then a second cache takes over the prompts."""
-    torch.manual_seed(0)
-    groups = list(range(len(prompt_lengths)))
-    cache, states = SharedCache(prompt_lengths, size, torch.device("cpu")), torch.randn(2, sum(prompt_lengths), 2, 4)
-    cache.prefill(groups)(0, torch.randn(states.size(1), 4, 4), *states, 0.5)
-    prompts = list(states.split(prompt_lengths, 1))
-    for _ in range(2):
-        seen = {row: prompts[row // size] for row in range(len(groups) * size)}
-        while seen:
-            cache.keep(sorted(seen))
-            rows = rng.sample(sorted(seen), rng.randint(1, len(seen)))
-            counts = [rng.randint(1, rng.choice([1, 1, 3])) for _ in rows]
-            attend = cache.decode(rows) if max(counts) == 1 else cache.extend(rows, counts)
-            query, new = torch.randn(sum(counts), 4, 4), torch.randn(2, sum(counts), 2, 4)
-            outputs = attend(0, query, *new, 0.5)
-            for row, *own, output in zip(
-                rows, query.split(counts), new.split(counts, 1), outputs.split(counts), strict=True
-            ):
-                seen[row] = torch.cat([seen[row], own[1]], 1)
-                key, value = seen[row].repeat_interleave(2, 2)
-                weights = (0.5 * own[0][-1] * key).sum(-1).softmax(0)
-                torch.testing.assert_close(output[-1], (weights[..., None] * value).sum(0))
-            seen = {row: each for row, each in seen.items() if rng.randint(0, 3)}
-        prompts.reverse()
-        cache, earlier = SharedCache([each.size(1) for each in prompts], size, torch.device("cpu")), cache
-        cache.take_prompts(earlier, dict(zip(groups, reversed(groups), strict=True)))
+def test_a_seed_gives_the_same_traces_in_any_batch_and_on_both_back_ends(learner):
+    def traces(name, batch_size):
+        backend, environment = tiny.load(str(learner / "model"), backend=name, max_turn_tokens=24)
+        torch.manual_seed(0)
+        return ids_of(tiny.sample(backend, environment, tiny.questions(2), 4, batch_size=batch_size))
+
+    assert traces("shared_prefix", 64) == traces("shared_prefix", 3) == traces("plain", 5)
 
 
-def test_a_trace_with_many_crops_waits_and_does_not_widen_the_cache_of_all(folders, monkeypatch):
-    def script(idx):
-        calls = [tiny.call(family, bbox_2d=[n, 0, 1000, 1000]) for n in range(0, 80, 10)]
-        return ["\n".join(calls), "\\boxed{A}"] if idx == 0 else ["ab" * 200]
+def test_traces_are_parked_when_the_cache_is_full_and_end_the_same(folder, monkeypatch):
+    monkeypatch.setattr("rtwi_train.backends.shared_prefix.cpu.PAGE_TOKENS", 8)
+    backend, environment = tiny.load(folder, max_turn_tokens=200)
+    brief = replace(environment, settings=replace(environment.settings, max_turns=1, max_turn_tokens=40))
+    schedule, parked = SharedPrefixEngine._schedule, []
 
-    def measured(cache, rows):
-        attend = decode(cache, rows)
-        sizes.append(cache._own[0][0, :, 0, :, :, 0].numel())
-        return attend
+    def counting(engine):
+        resident = [row for row in engine._rows.values() if row.own.length]
+        rows = schedule(engine)
+        parked.extend(row.request.transcript for row in resident if row not in rows)
+        return rows
 
-    monkeypatch.setattr("rtwi_train.backends.shared_prefix.cache.FREE_BYTES", 0)
-    large = dict.fromkeys(("crop_min_pixels", "crop_max_pixels"), 448**2)
-    (backend, environment), sizes = tiny.load(folders["qwen"], max_completion_length=9000, **large), []
-    family = backend.family
-    decode = SharedCache.decode
-    monkeypatch.setattr(SharedCache, "decode", measured)
-    with tiny.forced(family, script):
-        [group] = tiny.sample(backend, environment, tiny.questions(1), 8)
-    assert len(group[0].sampled) < 400 and len(group[0].suffix) > 1600
-    assert max(sizes) < 8 * (1.25 * 401 + 64)
-    expected = tiny.plain_logps(backend.model, family.processor, group[0])
-    torch.testing.assert_close(torch.tensor(group[0].trace.logprob), expected, rtol=1e-4, atol=0)
+    def run(tokens):
+        backend._cache_gb = tokens and tokens * bytes_a_token(backend.family.config, torch.float32) / 0.8e9
+        torch.manual_seed(0)
+        with tiny.forced(environment.family):
+            scripted = tiny.sample(backend, environment, tiny.questions(2), 4)
+        free = tiny.sample(backend, brief, tiny.questions(1), 12)
+        return ids_of(free), torch.tensor([v for group in scripted + free for row in group for v in row.trace.logprob])
+
+    monkeypatch.setattr(SharedPrefixEngine, "_schedule", counting)
+    roomy = run(None)
+    assert not parked
+    tight = run(340)
+    assert any(row.suffix.pictures for row in parked) and tight[0] == roomy[0]
+    torch.testing.assert_close(tight[1], roomy[1], rtol=1e-4, atol=0)
+    with pytest.raises(InputError, match=r"'q0': one trace of \d+ tokens does not fit in a cache of \d+. Lower"):
+        run(60)
 
 
-def test_a_large_bias_in_the_keys_does_not_swamp_bfloat16_scores():
-    torch.manual_seed(0)
-    query, key, value = torch.randn(3, 41, 1, 8).bfloat16()
-    query[..., 0], key[..., 0] = 10, 100
-    cache = SharedCache([40], 1, torch.device("cpu"))
-    cache.prefill([0])(0, query[:40], key[:40], value[:40], 1.0)
-    exact = (key[:, 0].float() @ query[40, 0].float()).softmax(0) @ value[:, 0].float()
-    torch.testing.assert_close(
-        cache.decode([0])(0, query[40:], key[40:], value[40:], 1.0)[0, 0].float(), exact, rtol=0, atol=0.05
-    )
+def test_image_features_are_kept_only_within_their_share(folders, tmp_path):
+    def update(cache_gb):
+        trainer = tiny.scripted_trainer(folders["qwen"], tmp_path, cache_gb=cache_gb)
+        trainer.backend.claim_memory()
+        episodes = trainer.sample_groups(tiny.questions(1))[0]
+        tiny.logps(trainer, episodes)
+        pictures = {picture for episode in episodes for picture in episode.whole.pictures}
+        return sum(part.nbytes for picture in pictures for part in picture.features or ()), tiny.logps(
+            trainer, episodes
+        )
+
+    (everything, expected), (some, logps) = update(None), update(5e-5)
+    assert 0 < some <= 0.2 * 5e4 < everything
+    torch.testing.assert_close(logps, expected)
+
+
+def test_the_batch_stays_full_while_traces_wait(folders, monkeypatch):
+    backend, environment = tiny.load(folders["text"], max_turn_tokens=600)
+    lengths = [min(int(random.Random(n).lognormvariate(4.5, 0.8)), 550) for n in range(48)]
+    run, bursts = decoding.Decoder.run, []
+    monkeypatch.setattr(decoding.Decoder, "run", lambda *a: bursts.append(len(a[1].rows)) or run(*a))
+    with tiny.forced(environment.family, lambda idx: ["z" * lengths[idx]]):
+        tiny.sample(backend, environment, [Question("q", None, "?", "A")], 48, batch_size=8)
+    full = bursts.count(8)
+    assert bursts[:full] == [8] * full and sum(lengths) / (sum(bursts) * decoding.BURST) > 0.85
+
+
+@pytest.mark.parametrize(("period", "stopped_at"), [(1, 1216), (7, 1216), (256, 1216), (300, 3000)])
+def test_a_turn_that_only_repeats_itself_is_stopped(period, stopped_at):
+    request, tokens = Request(None, 3000, {-1}), [*range(1000, 1150), *(n % period for n in range(3000))]
+    while not request.is_over:
+        request.add(tokens[len(request.sample.ids)], [0.0], 0.0)
+    assert len(request.sample.ids) == stopped_at
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("compiler", "sizes"), [("aot_eager", [4, 9, 17, 3]), ("inductor", [2, 2])])
+def test_decoding_compiles_whole_and_seldom_and_follows_the_adapter(folders, tmp_path, monkeypatch, compiler, sizes):
+    """As on a GPU, through torch's own `varlen_attn`, but for its kernel and the graph. A graph break is an error."""
+
+    def kernel(*arguments):
+        scale, _, _, lengths, pages, _ = arguments[8:]
+        options = {"seqused_k": lengths, "block_table": pages, "scale": scale, "return_aux": AuxRequest(lse=True)}
+        return *paged_flash.varlen_attn(*arguments[:7], **options), torch.zeros(2, dtype=torch.uint64)
+
+    torch.library.register_kernel("torch_attn::_varlen_attn", "cpu", kernel)
+    monkeypatch.setattr("rtwi_train.backends.shared_prefix.cpu.is_tuned", lambda device: False)
+    monkeypatch.setattr(decoding.FlashAttention, "fits", lambda cache: True)
+    monkeypatch.setattr(decoding, "Graphed", lambda function, example: function)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
+    monkeypatch.setattr(decoding, "_compiled_layer", cache(decoding._compiled_layer.__wrapped__))
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    trainer = tiny.scripted_trainer(folders["qwen"], tmp_path, compile_decoding=True, max_turn_tokens=4, cache_gb=0.1)
+    compiled = []
+    for step, size in enumerate(sizes):
+        tiny.wake_lora(trainer.model, 0.05 + step / 50)
+        with trainer.whole_model():
+            [group] = tiny.sample(trainer.backend, trainer.environment, tiny.questions(1), size)
+        drawn = torch.tensor([value for episode in group for value in episode.trace.logprob])
+        torch.testing.assert_close(drawn, tiny.logps(trainer, group), rtol=1e-4, atol=0)
+        compiled.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    assert compiled == ([1, 1] if compiler == "inductor" else [1, 2, 2, 2])  # the second takes any size
+
+
+@pytest.mark.parametrize("asked", [None, True])
+def test_a_compiled_step_that_is_wrong_gives_no_token(folders, monkeypatch, capsys, asked):
+    backend, environment = tiny.load(folders["qwen"], max_turn_tokens=8)
+    backend.compile_decoding, start = asked, decoding.Decoder.__init__
+
+    def prefer_compiled(decoder, *args):
+        start(decoder, *args)
+        decoder._modes[0] = decoder._modes[0]._replace(compiled=True)
+
+    monkeypatch.setattr(decoding.Decoder, "__init__", prefer_compiled)
+    monkeypatch.setattr(decoding, "_compiled_layer", lambda: lambda *a: decoding._run_layer(*a).roll(1, -1))
+    if asked:
+        with pytest.raises(InputError, match=r"compile_decoding is on, but compiled .* off by"):
+            tiny.sample(backend, environment, tiny.questions(1), 1)
+        return
+    [[episode]] = tiny.sample(backend, environment, tiny.questions(1), 1)
+    assert "Taking a slower way, because compiled decoding" in capsys.readouterr().err
+    expected = tiny.plain_logps(backend.model, backend.family.processor, episode)
+    torch.testing.assert_close(torch.tensor(episode.trace.logprob), expected, rtol=1e-4, atol=0)
 
 
 def test_placeholders_are_never_sampled_however_likely(folder):
@@ -169,7 +230,7 @@ def test_draws_follow_the_distribution_and_measures_ignore_it(sampling, expected
     raw = [0.5, 0.3, 0.15, 0.05]
     torch.manual_seed(0)
     logits = torch.tensor(raw + [1e-20] * 20).log().repeat(20_000, 1)
-    tokens = draw(logits, sampling, NO_BAN)
+    tokens = draw(logits, sampling, NO_BAN, torch.rand(len(logits)))
     measures = measure(logits, tokens, sampling.temperature)
     assert (tokens.bincount(minlength=4) / len(tokens)).tolist() == pytest.approx(expected, abs=0.01)
     assert measures[0, 0].item() == pytest.approx(-sum(p * math.log(p) for p in raw))

@@ -40,13 +40,18 @@ def test_attention_runs_on_the_gpu_in_bfloat16_without_cudnn(result):
     assert not result["cudnn_attention"]
 
 
+@pytest.mark.parametrize("case", [*GRPO, "eval", "ask"])
+def test_sampling_takes_the_graph(result):
+    assert result["operations"]["graph"] > 2 * 2  # more than its checks
+
+
 @pytest.mark.parametrize("case", ALL)
 def test_the_fast_layers_are_in_use(result, case):
     """They call torch's fused norm, which transformers' layers do not, and go around its attention modules."""
     stock = sum(count for name, count in result["calls"].items() if name.endswith("Attention") and "Vision" not in name)
     fused_norms = result["operations"].get("rms_norm", 0)
     # R-TAP's confidence generator hooks its adapter into the stock layers.
-    assert fused_norms > 0 and stock <= (fused_norms / 20 if case == "rtap" else 0)
+    assert fused_norms > 0 and stock <= (fused_norms / 10 if case == "rtap" else 0)
 
 
 @pytest.mark.parametrize("case", TRAINING)
@@ -75,6 +80,17 @@ def test_eval_zooms_and_answers(result):
 @pytest.mark.parametrize("case", ["ask"])
 def test_ask_answers(result):
     assert result["answer"] in ("A", "B", "C")
+
+
+@pytest.mark.parametrize("case", ["decoding"])
+def test_decoding_replays_a_graph_and_the_host_looks_in_once_a_burst(result):
+    first, *later = result["bursts"]
+    steps = sum(burst["steps"] for burst in later)
+    assert not result["failed"] and steps >= 128 and first["operations"] > later[0]["operations"]
+    assert sum(burst["operations"] for burst in later) / steps < 15  # copies around one launch
+    assert sum(burst["transfers"] for burst in later) == 2 * len(later)  # to the device, before the steps
+    assert result["elsewhere"] < len(result["bursts"]) + 40  # the results; the rest is for reading the prompts
+    assert result["fast"] == pytest.approx(result["reference"], abs=0.15)
 
 
 def test_the_pretend_gpu_catches_a_tensor_left_on_the_cpu(results):

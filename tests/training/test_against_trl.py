@@ -1,5 +1,7 @@
 """Our update against stock GRPOTrainer's, on the same traces and rewards."""
 
+from functools import partial
+
 import pytest
 import torch
 from datasets import Dataset
@@ -50,6 +52,11 @@ def losses(trainer):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
+def counting_passes(trainer, update, passes):
+    trainer.passes = len(passes)
+    return update(passes)
+
+
 def compare(folder, tmp_path, budgets=(100_000,), count=2, unanimous=(), **options):
     trainers = [
         tiny.scripted_trainer(folder, tmp_path, count, unanimous, max_tokens_per_pass=budget, **options)
@@ -58,6 +65,7 @@ def compare(folder, tmp_path, budgets=(100_000,), count=2, unanimous=(), **optio
     stock = stock_trainer(trainers[0], folder, tmp_path, options)
     expected = tiny.update_of(stock)
     for trainer in trainers:
+        trainer.update = partial(counting_passes, trainer, trainer.update)
         tiny.assert_close(tiny.update_of(trainer), expected)
         assert losses(trainer) == pytest.approx(losses(stock), rel=1e-4, abs=1e-6)
     return trainers
@@ -79,7 +87,7 @@ def test_every_loss_split_or_not(folders, tmp_path, loss_type):
         options |= {"importance_sampling_level": "sequence", "learning_rate": 0.01}
     budgets = (100_000, 200, 1)
     trainers = compare(folders["qwen"], tmp_path, budgets, 3, ["q1"], loss_type=loss_type, **options)
-    whole, split, alone = (len(trainer._micro_batches[0]) for trainer in trainers)
+    whole, split, alone = (trainer.passes for trainer in trainers)
     assert whole == 1 < split < alone == 8
 
 

@@ -24,12 +24,16 @@ class Layout:
     """How to read one packed sequence. Not a dataclass, so that distributed wrappers pass it on untouched."""
 
     def __init__(
-        self, attend: Attend, read: Tensor | None = None, encode: Callable[[nn.Module], ModelOutput] | None = None
+        self,
+        attend: Attend,
+        read: Tensor | None = None,
+        encode: Callable[[nn.Module], ModelOutput] | None = None,
+        rotation: tuple[Tensor, ...] = (),
     ) -> None:
         self.attend = attend
         self.read = read  # the tokens whose hidden states reach the output head; None for all
         self.encode = encode  # gives the image features, from the backbone
-        self.rotation: tuple[Tensor, ...] = ()  # the rotary tables, which the first `PackedLayer` prepares for all
+        self.rotation = rotation  # `rotary_tables`. If they are missing, the first `PackedLayer` makes them for all
 
     def attention(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, wanted: Tensor | None = None
@@ -42,6 +46,12 @@ class Layout:
             return self.attend(*operands)
         fewer = self.attend.only(wanted) if isinstance(self.attend, Spans) else None
         return fewer(*operands) if fewer else self.attend(*operands)[wanted]
+
+
+def rotary_tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """[tokens, 1, head size]. With the sign in the sines, rotating the halves of a head is one `roll`."""
+    first, second = sin[0, :, None].chunk(2, -1)
+    return cos[0, :, None], torch.cat([-first, second], -1)
 
 
 def compute_dtype(operand: Tensor) -> torch.dtype:

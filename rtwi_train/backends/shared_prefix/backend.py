@@ -1,8 +1,10 @@
 """Forward passes over packed sequences, in which each image is encoded once and each prompt is read once."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,26 +15,36 @@ from rtwi_train.backends import ranks
 from rtwi_train.backends.base import AnyContinuation, Backend, Continuation, Engine, TokenScores, Transcript
 from rtwi_train.backends.shared_prefix import attention, cpu
 from rtwi_train.backends.shared_prefix.attention import Attend, Layout
+from rtwi_train.backends.shared_prefix.decoding import Mode
 from rtwi_train.backends.shared_prefix.engine import SharedPrefixEngine
 from rtwi_train.backends.shared_prefix.fast_layers import FastLayers
 from rtwi_train.backends.shared_prefix.packing import pack, split_by_tokens
 from rtwi_train.backends.shared_prefix.spans import Spans
 from rtwi_train.core.batching import batches_within
 from rtwi_train.core.sampling import Sampling
+from rtwi_train.models.device import free_bytes
 from rtwi_train.models.families.base import FastFamily
 from rtwi_train.models.parts import Model, is_sharded, vision_parameters, without_peft
 from rtwi_train.models.segment import Picture, Segment
 
 PIXELS_AT_ONCE = 2048 * 2048  # in one call of the vision tower
+FREE_SHARE = 0.75  # of the free memory, for sampling's cache. The rest is for reading prompts and images
+FEATURE_SHARE = 0.2  # of that cache. An image token's features are about a fifth the size of its keys and values
 
 
 class SharedPrefixBackend(Backend):
     name = "shared_prefix"
     family: FastFamily
 
-    def __init__(self, model: Model, family: FastFamily) -> None:
+    def __init__(
+        self, model: Model, family: FastFamily, cache_gb: float | None = None, compile_decoding: bool | None = None
+    ) -> None:
         super().__init__(model, family)
+        self.compile_decoding, self._cache_gb = compile_decoding, cache_gb
+        self.failed_modes: set[Mode] = set()  # of decoding, which later engines do not try again
         self._trains_vision = any(parameter.requires_grad for parameter in vision_parameters(model))
+        self._kept_features: WeakKeyDictionary[Picture, int] = WeakKeyDictionary()  # their bytes
+        self._max_feature_bytes = math.inf
 
     def prepare(self, model: Model) -> None:
         super().prepare(model)
@@ -40,6 +52,12 @@ class SharedPrefixBackend(Backend):
 
     def engine(self, sampling: Sampling, batch_size: int) -> Engine:
         return SharedPrefixEngine(self, sampling, batch_size)
+
+    def claim_memory(self) -> int:
+        """Share out the memory for sampling. Returns the bytes for keys and values; image features get the rest."""
+        budget = self._cache_gb * 1e9 if self._cache_gb else FREE_SHARE * free_bytes(self.device)
+        self._max_feature_bytes = FEATURE_SHARE * budget
+        return int(budget - self._max_feature_bytes)
 
     def split(self, rows: Sequence[AnyContinuation], max_tokens: int) -> list[list[AnyContinuation]]:
         return split_by_tokens(rows, max_tokens)
@@ -88,17 +106,8 @@ class SharedPrefixBackend(Backend):
                 **head,
             )
 
-    def decode(self, ids: Sequence[int], positions: np.ndarray, attend: Attend) -> Tensor:
-        """The logits after each of these text tokens: [tokens, vocabulary]. It goes straight to the layers."""
-        decoder, layout = self.bare.get_decoder(), Layout(attend)
-        states = decoder.embed_tokens(self._tensor([ids]))
-        rotation = decoder.rotary_emb(states, self._tensor(positions).unsqueeze(-2))
-        for layer in decoder.layers:
-            states = layer(states, position_embeddings=rotation, layout=layout)
-        return self.bare.lm_head(decoder.norm(states[0]))
-
     def _encode(self, pictures: list[Picture], in_step: bool, backbone: nn.Module) -> ModelOutput:
-        """A frozen tower's features stay with their picture, and serve every later pass."""
+        """A frozen tower's features stay with their picture and serve every later pass, while there is room."""
         features = {picture: picture.features for picture in pictures if picture.features}
         batches = self._batches([picture for picture in dict.fromkeys(pictures) if picture not in features])
         calls = max(ranks.gather(len(batches))) if in_step else len(batches)
@@ -108,12 +117,18 @@ class SharedPrefixBackend(Backend):
             for batch in batches + [[blank] for blank in blanks]:
                 features.update(zip(batch, self.family.encode(backbone, batch), strict=True))
         if not self._trains_vision:
-            for picture in pictures:
-                picture.features = features[picture]
+            self._keep({picture: features[picture] for batch in batches for picture in batch})
         elif blanks:  # they must take part in the backward pass too
             zero = 0 * sum(part.sum() for blank in blanks for part in features[blank])
             features[pictures[0]] = tuple(part + zero for part in features[pictures[0]])
         return self.family.encoder_output([features[picture] for picture in pictures])
+
+    def _keep(self, features: dict[Picture, tuple[Tensor, ...]]) -> None:
+        room = self._max_feature_bytes - sum(self._kept_features.values())
+        for picture, parts in features.items():
+            if (size := sum(part.nbytes for part in parts)) <= room:
+                picture.features = tuple(part.clone() for part in parts)  # a view would hold its whole batch
+                self._kept_features[picture], room = size, room - size
 
     def _batches(self, pictures: list[Picture]) -> list[list[Picture]]:
         batches: list[list[Picture]] = []

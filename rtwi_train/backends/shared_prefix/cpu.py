@@ -12,9 +12,13 @@ from trl.kernels import chunked_logprob
 
 BLOCK_TOKENS = 1024  # whose activations in the MLP fit in the CPU's cache
 LOGIT_TILE_TOKENS = 128
+PAGE_TOKENS = 128  # attention here reads whole pages
 MERGED_ROWS, PANEL_WIDTH = 256, 32
 
 Forward = Callable[[Tensor], Tensor]
+
+# SDPA's own kernel, which also returns the log-sum-exp that SDPA drops.
+attention_with_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
 def is_tuned(device: torch.device) -> bool:

@@ -1,19 +1,19 @@
-"""Sampling with each prompt read once, and every trace's cache kept between its turns."""
+"""Continuous batching: traces join and leave at any time, and the newest are parked while memory is short."""
 
-from collections import defaultdict
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rtwi_train.backends.base import Request, Transcript
 from rtwi_train.backends.local import TokenChooser
-from rtwi_train.backends.shared_prefix.attention import Attend
-from rtwi_train.backends.shared_prefix.cache import SharedCache
+from rtwi_train.backends.shared_prefix.attention import compute_dtype
+from rtwi_train.backends.shared_prefix.cache import CachedTokens, PagedCache, bytes_a_token
+from rtwi_train.backends.shared_prefix.decoding import BURST, Burst, Decoder
 from rtwi_train.backends.shared_prefix.fast_layers import FastLayers
 from rtwi_train.core.batching import batches_within
+from rtwi_train.core.errors import InputError
 from rtwi_train.core.sampling import Sampling
 from rtwi_train.models.segment import Segment
 
@@ -21,124 +21,140 @@ if TYPE_CHECKING:
     from rtwi_train.backends.shared_prefix.backend import SharedPrefixBackend
 
 TOKENS_AT_ONCE = 8192  # of prompts or observations in one forward pass, unless one alone has more
+CONTEXT_WEIGHT = 1 / 16  # of a token that such a pass only attends to, beside one that it reads
+HEADROOM = 0.05  # the share of the cache that must stay free when a trace joins, so that it is not parked at once
 
 
 @dataclass(eq=False)
 class Row:
-    """A trace's place in the batch."""
+    """A trace in the engine. Its own tokens start with the prompt's last, so that every turn has one to decode from."""
 
     request: Request
-    index: int  # in the cache
-    position: int  # of the first unread token
-    unread: Segment
-    pictures_read: int = 0  # of the suffix
+    own: CachedTokens = field(default_factory=CachedTokens)
+
+    @property
+    def prompt(self) -> Segment:
+        return self.request.transcript.prompt
+
+    @property
+    def length(self) -> int:
+        return 1 + len(self.request.transcript.suffix) + len(self.request.sample.ids)
+
+    @property
+    def last_token(self) -> int:
+        return (self.request.sample.ids or self.request.transcript.suffix.ids or self.prompt.ids)[-1]
+
+    def unread(self) -> Segment:
+        """All that the cache lacks, but the last token."""
+        suffix = self.request.transcript.suffix
+        ids = self.prompt.ids[-1:] + suffix.ids + self.request.sample.ids
+        return Segment(ids[self.own.length : -1], suffix.pictures[self.own.pictures :])
+
+
+class Reading(NamedTuple):
+    context: CachedTokens
+    holder: CachedTokens
+    segment: Segment
+
+    def cost(self) -> int:
+        return len(self.segment) + int(CONTEXT_WEIGHT * (self.context.length + self.holder.length))
 
 
 class SharedPrefixEngine:
-    """Traces start together, as a batch, and leave it one by one."""
-
     def __init__(self, backend: "SharedPrefixBackend", sampling: Sampling, batch_size: int) -> None:
-        self._backend, self._batch_size, self._choose = backend, batch_size, TokenChooser(backend, sampling)
-        self._position_axes = backend.family.positions(Segment(), 0)[0].shape[:-1]
+        self._backend, self._batch_size, self._chooser = backend, batch_size, TokenChooser(backend, sampling)
+        config, embeddings = backend.family.config, backend.bare.get_input_embeddings().weight
         with backend.autocast():
-            mixed = torch.is_autocast_enabled(backend.device.type)
-        self._fast_layers = FastLayers(backend.model, sampling=True, may_merge=not mixed)
-        self.close()
-
-    def close(self) -> None:
-        self._starting: list[Request] = []
-        self._rows: list[Row] = []
-        self._between_turns: dict[Transcript, Row] = {}
-        self._prompts: dict[Segment, tuple[int, int]] = {}  # each one's group in the cache, and its last position
-        self._cache = SharedCache([], 0, self._backend.device)
+            dtype = compute_dtype(embeddings)
+        self._fast_layers = FastLayers(backend.model, sampling=True, may_merge=dtype == embeddings.dtype)
+        could_use = 2 * batch_size * (backend.family.context_length + 256) * bytes_a_token(config, dtype)
+        self._cache = PagedCache(config, dtype, backend.device, min(backend.claim_memory(), could_use))
+        self._decoder = Decoder(backend, self._cache, self._chooser)
+        self._rows: dict[Transcript, Row] = {}  # oldest first
+        self._prompts: dict[Segment, CachedTokens] = {}
+        self._is_full = False
 
     @property
     def room(self) -> int:
-        return 0 if self._rows else self._batch_size - len(self._starting)
+        running = sum(not row.request.is_over for row in self._rows.values())
+        return 0 if self._is_full and running else self._batch_size - running
 
     def submit(self, request: Request) -> None:
-        if row := self._between_turns.pop(request.transcript, None):
-            suffix, read = request.transcript.suffix, self._cache.length(row.index) - 1
-            row.request, row.unread = request, Segment(suffix.ids[read:], suffix.pictures[row.pictures_read :])
-            row.pictures_read = len(suffix.pictures)
-            self._rows.append(row)
-        else:
-            self._starting.append(request)
+        self._rows.setdefault(request.transcript, Row(request)).request = request
 
     @torch.inference_mode()
     def collect(self) -> list[Request]:
-        self._between_turns.clear()
+        self._rows = {transcript: row for transcript, row in self._rows.items() if not row.request.is_over}
         with self._fast_layers, self._backend.autocast():
-            if self._starting:
-                self._start_batch()
-            self._rows.sort(key=lambda row: row.index)
-            self._cache.keep([row.index for row in self._rows])
-            ready = self._ready_rows()
-            while not self._between_turns:
-                self._step(ready)
-        self._rows = [row for row in self._rows if row.request.transcript not in self._between_turns]
-        return [row.request for row in self._between_turns.values()]
+            while True:
+                rows = self._schedule()
+                self._prefill(rows)
+                self._decode(rows)
+                if ended := [row.request for row in rows if row.request.is_over]:
+                    return ended
 
-    def _start_batch(self) -> None:
-        groups = defaultdict(list)
-        for request in self._starting:
-            groups[request.transcript.prompt].append(request)
-        size = max(map(len, groups.values()))
-        self._prefill(list(groups), size)
-        for prompt, requests in groups.items():
-            group, position = self._prompts[prompt]
-            for index, request in enumerate(requests, group * size):
-                self._rows.append(Row(request, index, position, Segment(prompt.ids[-1:])))
-        self._starting = []
+    def close(self) -> None:
+        """The update needs the memory."""
+        del self._cache, self._decoder, self._fast_layers
 
-    def _prefill(self, prompts: list[Segment], group_size: int) -> None:
-        """A prompt's last token is left to its rows, so that every turn starts with something to read."""
-        cache = SharedCache([len(prompt) - 1 for prompt in prompts], group_size, self._backend.device)
-        known = {group: self._prompts[prompt] for group, prompt in enumerate(prompts) if prompt in self._prompts}
-        cache.take_prompts(self._cache, {group: earlier for group, (earlier, _) in known.items()})
-        self._cache, self._prompts = cache, {prompts[group]: (group, end) for group, (_, end) in known.items()}
-        new = [group for group in range(len(prompts)) if group not in known]
-        for chunk in batches_within(new, lambda group: len(prompts[group]), TOKENS_AT_ONCE):
-            segments = [Segment(prompts[group].ids[:-1], prompts[group].pictures) for group in chunk]
-            _, ends = self._read(segments, [0] * len(segments), cache.prefill(chunk))
-            self._prompts |= {prompts[group]: (group, end) for group, end in zip(chunk, ends, strict=True)}
-
-    def _ready_rows(self) -> list[Row]:
-        """Every row of the cache is as long as its longest. One with far more to read than the rest waits for them."""
-        needs = {row: self._cache.length(row.index) + len(row.unread) for row in self._rows}
-        limit = max(self._cache.affordable_length(sum(needs.values())), min(needs.values()))
-        return [row for row, need in needs.items() if need <= limit or len(row.unread) == 1]
-
-    def _step(self, rows: list[Row]) -> None:
-        """One more token for each."""
-        reading = [row for row in rows if len(row.unread) > 1]
-        writing = [row for row in rows if len(row.unread) == 1]
-        parts = [self._observe(chunk) for chunk in batches_within(reading, lambda row: len(row.unread), TOKENS_AT_ONCE)]
-        parts += [self._decode(writing)] if writing else []
-        self._choose(torch.cat(parts) if reading else parts[0], [row.request for row in reading + writing])
-        for row in reading + writing:
-            row.unread = Segment(row.request.sample.ids[-1:])
-            if row.request.is_over:
-                self._between_turns[row.request.transcript] = row
-
-    def _observe(self, rows: list[Row]) -> Tensor:
-        attend = self._cache.extend([row.index for row in rows], [len(row.unread) for row in rows])
-        logits, ends = self._read([row.unread for row in rows], [row.position for row in rows], attend)
-        for row, end in zip(rows, ends, strict=True):
-            row.position = end
-        return logits
-
-    def _decode(self, rows: list[Row]) -> Tensor:
-        positions = np.tile([row.position for row in rows], (*self._position_axes, 1))
+    def _schedule(self) -> list[Row]:
+        """The oldest rows that fit in the cache. The others lose their pages, and later read their tokens again."""
+        cache, rows, free = self._cache, list(self._rows.values()), self._cache.capacity
+        prompts: dict[Segment, int] = {}
+        traces: dict[CachedTokens, int] = {}
         for row in rows:
-            row.position += 1
-        attend = self._cache.decode([row.index for row in rows])
-        return self._backend.decode([row.unread.ids[0] for row in rows], positions, attend)
+            shared = 0 if row.prompt in prompts else cache.pages_for(len(row.prompt) - 1)
+            own = max(cache.pages_for(row.length + BURST), len(row.own.pages))
+            joins = bool(traces) and not row.own.pages
+            if shared + own + joins * int(HEADROOM * cache.capacity) > free:
+                break
+            prompts.setdefault(row.prompt, shared)
+            traces[row.own], free = own, free - shared - own
+        if not traces:
+            qid, tokens = rows[0].request.transcript.trace.qid, len(rows[0].prompt) + rows[0].length
+            raise InputError(
+                f"question {qid!r}: one trace of {tokens:,} tokens does not fit in a cache of "
+                f"{cache.capacity * cache.page_tokens:,}. Lower max_pixels or max_completion_length, or raise cache_gb"
+            )
+        for parked in rows[len(traces) :]:
+            parked.own = CachedTokens()
+        self._is_full = len(traces) < len(rows)
+        self._prompts = {prompt: self._prompts.get(prompt) or CachedTokens() for prompt in prompts}
+        cache.arrange({self._prompts[prompt]: pages for prompt, pages in prompts.items()}, traces)
+        return sorted(rows[: len(traces)], key=lambda row: self._prompts[row.prompt].pages[0])
 
-    def _read(self, segments: list[Segment], starts: list[int], attend: Attend) -> tuple[Tensor, tuple[int, ...]]:
-        """The logits after each segment, and the position that follows it."""
+    def _prefill(self, rows: list[Row]) -> None:
+        """Read new prompts, then observations and the tokens of rows that were parked."""
+        new = ((prompt, cached) for prompt, cached in self._prompts.items() if not cached.length)
+        self._read(
+            [Reading(CachedTokens(), cached, Segment(prompt.ids[:-1], prompt.pictures)) for prompt, cached in new]
+        )
+        for row in rows:
+            if not row.own.length:
+                row.own.next_position = self._prompts[row.prompt].next_position
+        behind = (row for row in rows if row.own.length < row.length - 1)
+        self._read([Reading(self._prompts[row.prompt], row.own, row.unread()) for row in behind])
+
+    def _read(self, readings: list[Reading]) -> None:
         backend = self._backend
-        positions, ends = zip(*map(backend.family.positions, segments, starts), strict=True)
-        last = np.cumsum([len(segment) for segment in segments]) - 1
-        output = backend.forward(backend.model, Segment.join(segments), np.concatenate(positions, -1), attend, last)
-        return output.logits[0], ends
+        for batch in batches_within(readings, Reading.cost, TOKENS_AT_ONCE):
+            attend = self._cache.extend([(context, holder, len(segment)) for context, holder, segment in batch])
+            positions = []
+            for _, holder, segment in batch:
+                of_segment, holder.next_position = backend.family.positions(segment, holder.next_position)
+                positions.append(of_segment)
+                holder.length += len(segment)
+                holder.pictures += len(segment.pictures)
+            tokens = Segment.join(reading.segment for reading in batch)
+            backend.forward(backend.bare.model, tokens, np.concatenate(positions, -1), attend, read=np.array([0]))
+
+    def _decode(self, rows: list[Row]) -> None:
+        """A burst. What a row draws after its turn has ended is dropped."""
+        requests = [row.request for row in rows]
+        steps = min(BURST, max(request.max_tokens - len(request.sample.ids) for request in requests))
+        cached = [(self._prompts[row.prompt], row.own) for row in rows]
+        burst = Burst(cached, np.array([row.last_token for row in rows]), *self._chooser.plan(requests, steps))
+        self._chooser.record(requests, *self._decoder.run(burst))
+        for row in rows:
+            row.own.next_position += row.length - 1 - row.own.length
+            row.own.length = row.length - 1

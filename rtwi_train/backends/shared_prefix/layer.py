@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
 from rtwi_train.backends.shared_prefix import cpu
-from rtwi_train.backends.shared_prefix.attention import Layout
+from rtwi_train.backends.shared_prefix.attention import Layout, rotary_tables
 from rtwi_train.backends.shared_prefix.lora import Forward
 
 
@@ -31,10 +31,7 @@ class PackedLayer:
         layer, layout = self._layer, kwargs.get("layout")
         if layout is None:
             return type(layer).forward(layer, states, *args, **kwargs)
-        if not layout.rotation:  # with the sign in the sines, rotating a head's halves is one `roll`
-            cos, sin = (table[0, :, None] for table in kwargs["position_embeddings"])
-            first, second = sin.chunk(2, -1)
-            layout.rotation = cos, torch.cat([-first, second], -1)
+        layout.rotation = layout.rotation or rotary_tables(*kwargs["position_embeddings"])
         if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
             return layer._gradient_checkpointing_func(partial(self._forward, layout), states)
         return self._forward(layout, states)
@@ -48,7 +45,7 @@ class PackedLayer:
             query, key = self._head_norms[0](query), self._head_norms[1](key)
         query, key = (torch.addcmul(heads * cos, heads.roll(size // 2, -1), sin) for heads in (query, key))
         # After the last layer, only the tokens that are read matter.
-        read = layout.read.unique() if self._is_last and layout.read is not None else None
+        read = layout.read.unique() if layout.read is not None and self._is_last else None
         attended = layout.attention(self._index, query, key, value, self._scale, read).flatten(1)
         if read is None:
             return cpu.in_blocks(self._finish, states, attended).unsqueeze(0)

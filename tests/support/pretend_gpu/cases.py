@@ -1,6 +1,6 @@
 """python -m pretend_gpu.cases LEARNER MODELS [CASE ...]: runs each case, and writes what it saw to results.json.
 
-LEARNER is the folder of the `learner` fixture, and MODELS holds those of `folders`. Cases use public interfaces only.
+LEARNER is the folder of the `learner` fixture, and MODELS holds those of `folders`.
 """
 
 # ruff: noqa: E402
@@ -24,8 +24,11 @@ from transformers import AutoModelForImageTextToText
 import tiny
 from pretend_gpu.tensors import counting
 from rtwi_train import ColdStartConfig, ColdStartTrainer, Reasoner, RTAPConfig, RTAPTrainer, RTWIConfig, RTWITrainer
+from rtwi_train.backends.shared_prefix.decoding import Decoder, Mode
+from rtwi_train.backends.shared_prefix.paged_attention import FlashAttention
 from rtwi_train.cli import main
 from rtwi_train.core.trace_files import read_traces
+from rtwi_train.models.loading import load_family, load_model
 
 LEARNER, MODELS = map(Path, sys.argv[1:3])
 MODEL, QUESTIONS = str(LEARNER / "model"), str(LEARNER / "questions.jsonl")
@@ -91,6 +94,31 @@ def ask(out):
     return {"answer": answer.answer}
 
 
+def decoding(out):
+    """Four rows decode 160 tokens each, on the default path and then on the reference path."""
+    family = load_family(MODEL)
+    environment = tiny.Environment.load(family, None, (), {"max_turn_tokens": 200, "max_completion_length": 200})
+    backend = tiny.SharedPrefixBackend(load_model(MODEL, "bfloat16").to("cuda").requires_grad_(False), family)
+    run, bursts = Decoder.run, []
+
+    def counted(decoder, burst):
+        with counting() as counts:
+            tokens, measures = run(decoder, burst)
+        bursts.append({"steps": len(tokens), **{name: kinds.total() for name, kinds in vars(counts).items()}})
+        return tokens, measures
+
+    def logprobs():
+        with tiny.forced(family, lambda idx: [(f"{idx}z" * 80)[:159]]), counting() as counts:
+            groups = tiny.sample(backend, environment, tiny.questions(2), 2)
+        return [value for group in groups for row in group for value in row.trace.logprob], counts.transfers.total()
+
+    with patch.object(Decoder, "run", counted):
+        fast, elsewhere = logprobs()
+    failed = list(map(str, backend.failed_modes))
+    backend.failed_modes |= {Mode(FlashAttention, compiled) for compiled in (False, True)}
+    return {"bursts": bursts, "elsewhere": elsewhere, "failed": failed, "fast": fast, "reference": logprobs()[0]}
+
+
 def planted_bug(out):
     """A layer multiplies by a tensor that is left on the CPU, which no test on a CPU would notice."""
     model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype="bfloat16")
@@ -116,6 +144,7 @@ CASES = {
     "rtap": rtap,
     "eval": evaluate,
     "ask": ask,
+    "decoding": decoding,
     "planted_bug": planted_bug,
     "known_counts": known_counts,
 }

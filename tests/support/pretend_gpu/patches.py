@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.attention.bias
+import torch.nn.attention.varlen
 from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from pretend_gpu.tensors import CudaMode, CudaTensor, fused
+import paged_flash
+from pretend_gpu.tensors import CudaMode, CudaTensor, Graph, as_one_kernel, capturing, fused
 
 
 def install():
@@ -34,7 +36,7 @@ def _import_libraries():
 
 
 def _replace_driver_calls():
-    memory = 80 * 2**30
+    free, total = 2**30, 2**32
     results = {
         **dict.fromkeys(["is_available", "is_bf16_supported"], True),
         **dict.fromkeys(["current_device", "_exchange_device", "_maybe_exchange_device"], 0),
@@ -46,7 +48,7 @@ def _replace_driver_calls():
         "get_device_name": "Pretend H100",
         "get_device_capability": (9, 0),
         "is_current_stream_capturing": False,
-        "mem_get_info": (memory, memory),
+        "mem_get_info": (free, total),
     }
     for name, result in results.items():
         for module in (torch.cuda, torch.cuda.random, torch.accelerator):
@@ -92,7 +94,18 @@ def _replace_fused_kernels():
     """torch chooses these kernels by asking the driver."""
     torch.nn.attention.bias.causal_lower_right = LowerRight
     torch.nn.functional.scaled_dot_product_attention = _attention
+    torch.nn.attention.varlen.varlen_attn = _paged_attention
     torch.rms_norm = _rms_norm
+    torch.compile = lambda function, **options: function  # it would ask for Triton. Tests on the CPU cover compiling
+    torch.cuda.CUDAGraph, torch.cuda.graph = Graph, capturing
+
+
+def _paged_attention(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, block_table=None, **options):
+    if key.size(1) % 256:
+        raise RuntimeError("Paged KV cache block size must be divisible by 256")
+    return as_one_kernel(
+        paged_flash.varlen_attn, query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, block_table=block_table, **options
+    )
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):

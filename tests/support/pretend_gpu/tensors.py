@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import nn
@@ -47,6 +48,51 @@ def fused(name):
     _counts[-1].operations[name] += 1
     with counting(), torch.autocast("cuda", enabled=False):
         yield
+
+
+class Graph:
+    """Like a CUDA graph, it replays the kernels on the very memory that they had, and runs no Python."""
+
+    recording = None
+
+    def __init__(self):
+        self.kernels = []
+
+    def replay(self):
+        with fused("graph"):
+            for kernel, args, kwargs, result in self.kernels:
+                for old, new in zip(tree_leaves(result), tree_leaves(kernel(*args, **kwargs)), strict=True):
+                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():  # else it is a view
+                        old.copy_(new)
+
+
+@contextmanager
+def capturing(graph, **options):
+    Graph.recording = graph
+    try:
+        with counting() as counts:
+            yield
+    finally:
+        Graph.recording = None
+    if counts.transfers:
+        raise RuntimeError(f"operation not permitted when stream is capturing: {dict(counts.transfers)}")
+
+
+def as_one_kernel(kernel, *args, **kwargs):
+    """Runs a function of CPU tensors in place of a fused CUDA kernel."""
+    _counts[-1].operations[kernel.__name__] += 1
+    return tree_map_only(torch.Tensor, CudaTensor, _run(kernel, *_unwrapped(args, kwargs)))
+
+
+def _unwrapped(args, kwargs):
+    return tree_map_only(CudaTensor, lambda tensor: tensor.cpu_data, (args, kwargs))
+
+
+def _run(kernel, args, kwargs):
+    result = kernel(*args, **kwargs)
+    if Graph.recording:
+        Graph.recording.kernels.append((kernel, args, kwargs, result))
+    return result
 
 
 class CudaTensor(torch.Tensor):
@@ -134,7 +180,7 @@ def _dispatch(operation, args, kwargs):
         _check_devices(operation, args, kwargs, tensors)
     _count(operation, tensors, from_gpu != to_gpu)
 
-    result = _on_cpu(operation, args, kwargs)
+    result = _run(partial(_on_cpu, operation), *_unwrapped(args, kwargs))
     if not operation._schema.is_mutable:
         return tree_map_only(torch.Tensor, CudaTensor, result) if to_gpu else result
     if torch.Tag.inplace_view in operation.tags:  # the wrapper's own shape must change too
@@ -163,8 +209,7 @@ def _count(operation, tensors, changes_device):
         _counts[-1].transfers[name] += 1
 
 
-def _on_cpu(operation, args, kwargs):
-    args, kwargs = tree_map_only(CudaTensor, lambda tensor: tensor.cpu_data, (args, kwargs))
+def _on_cpu(operation, *args, **kwargs):
     if kwargs.get("device"):
         kwargs["device"] = torch.device("cpu")
     if kwargs.get("pin_memory"):
