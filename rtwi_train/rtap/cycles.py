@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from rtwi_train.core.trace import Trace
-from rtwi_train.grading import extract_answer, same_answer
+from rtwi_train.grading import extract_answer, is_accepted
 from rtwi_train.rollout.dialogue import AGAIN, Cycles
 
 
@@ -36,4 +36,4 @@ def cycles_of(trace: Trace) -> Iterator[Cycle]:
 
 
 def _is_right(answer: str | None, trace: Trace) -> bool:
-    return same_answer(answer, trace.ground_truth or "", trace.options, trace.question)
+    return is_accepted(answer, trace.asked)

@@ -49,7 +49,7 @@ class RunOptions(_SettingOverrides, TrainingArguments):
 
     model_name_or_path: str | None = option(None, "A folder or Hub id. Default: the adapter's base model.")
     adapter: str | None = option(None, "A LoRA adapter to go on training.")
-    data: str | None = option(None, "A question file, a benchmark's name, hub:ID or signs.")
+    data: str | list[str] | None = option(None, "Files, folders, benchmarks' names, hub:ID or signs.", nargs="+")
     columns: list[str] | None = option(None, "Which of the data's columns hold what, as question=prompt.")
     skip_bad_rows: bool = option(False, "Report bad rows and go on without them.")
     dtype: str | None = option(None, "The weights' type; by default bfloat16 for LoRA under bf16.", choices=DTYPES)
@@ -113,6 +113,8 @@ class RunOptions(_SettingOverrides, TrainingArguments):
             refuse_unused(self, ["warmup_steps"], "a scheduler that warms up, such as constant_with_warmup")
 
     def _fill_defaults(self) -> None:
+        if isinstance(self.data, list) and len(self.data) < 2:
+            self.data = next(iter(self.data), None)
         if self.bf16 is None:
             self.bf16 = has_fast_bfloat16() and not self.fp16 and not self.use_cpu
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:

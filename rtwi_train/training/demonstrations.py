@@ -33,6 +33,12 @@ class Script:
     turns: Sequence[tuple[str, list[int]]] = ()  # recorded, as text and token ids
     written: Sequence[WrittenTurn] = ()
 
+    @property
+    def texts(self) -> list[str]:
+        """What its turns say, for a digest."""
+        written = ([*turn[:3], [result for result in turn.results if isinstance(result, str)]] for turn in self.written)
+        return [*(text for text, _ in self.turns), *map(repr, written)]
+
 
 def load_scripts(args: ColdStartConfig, data: DataSource | None) -> list[Script]:
     questions = training_questions(args, data)

@@ -51,7 +51,7 @@ def record_of(args: RunOptions, environment: Environment, data: Task | Sequence[
     """The run's options, with what they came to in place of names and unset values. `lora` is peft's config."""
     is_grpo, model = isinstance(data, Task), environment.family.config.name_or_path
     questions = data.questions if isinstance(data, Task) else [script.question for script in data]
-    turns = () if isinstance(data, Task) else (text for script in data for text, _ in script.turns)
+    turns = () if isinstance(data, Task) else (text for script in data for text in script.texts)
     options = {
         **{item.name: getattr(args, item.name) for item in fields(args) if item.init and item.name not in FREE},
         **asdict(environment.settings),

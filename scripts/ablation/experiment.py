@@ -89,5 +89,5 @@ class Experiment:
         }
 
 
-def questions_for(config: RTWIConfig, source: str) -> list[Question]:
+def questions_for(config: RTWIConfig, source: str | list[str]) -> list[Question]:
     return load_questions(source, config.columns or (), config.skip_bad_rows)

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -29,3 +30,16 @@ def test_the_examples_run(folders, tmp_path, monkeypatch, capsys):
     assert "You read receipts." in printed.out and "All checks passed" in printed.out
     assert "1 from written turns, 1 from the answer alone" in printed.err
     assert Path("runs/sft/adapter_config.json").exists()
+
+
+@pytest.mark.slow
+def test_several_sources_in_one_run_and_a_changed_trajectory(folders, tmp_path, capsys):
+    layouts = shutil.copytree(Path(__file__).parents[1] / "data/layouts", tmp_path / "layouts")
+    command = ["sft", "--model_name_or_path", folders["qwen"], "--output_dir", str(tmp_path / "run"), "--data"]
+    command += [str(layouts / "llava.json"), str(path := layouts / "trajectory.jsonl")]
+    main(command)
+    assert "1 from the answer alone, 1 from written turns" in capsys.readouterr().err
+    path.write_text(path.read_text().replace("650", "600"))
+    with pytest.raises(SystemExit):
+        main([*command, "--resume_from_checkpoint", "latest"])
+    assert "data was '2 rows with the digest" in capsys.readouterr().err
