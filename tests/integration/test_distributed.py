@@ -12,6 +12,7 @@ from transformers import AutoModelForImageTextToText
 
 import on_ranks
 import tiny
+import vllm_relay
 from launching import ROOT, finish, free_port, launch, launcher, start, stop
 from on_ranks import UPDATES, weights
 from rtwi_train.cli import main
@@ -46,10 +47,16 @@ def root(tmp_path_factory, folders, learner):
 def run(request, root):
     """The mode's folder, and what each rank saw."""
     mode, out = request.param, root / request.param
-    with StandIn(str(root / "model")) as server:
-        launch(mode, ROOT / "tests/support/on_ranks.py", mode, root, out, server.url)
-        server.shutdown()
+    with StandIn(str(root / "model")) as first, StandIn(str(root / "model")) as second:
+        servers = first, second  # the first also serves both ranks in server mode
+        for rank, server in enumerate(servers):
+            vllm_relay.install(out / f"bin-{rank}", server)
+        launch(mode, ROOT / "tests/support/on_ranks.py", mode, root, out, first.url)
+        for server in servers:
+            server.shutdown()
     seen = [json.loads((out / f"rank-{rank}.json").read_text()) for rank in range(2)]
+    for of_rank, server in zip(seen, servers, strict=True):
+        of_rank["colocated"] = [path for path in server.paths if path.startswith(("/sleep", "/wake_up"))]
     assert seen[0]["engine"] == ENGINES[mode]
     return out, seen
 

@@ -13,9 +13,7 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 import tiny
-import vllm_relay
 from rtwi_train import ColdStartConfig, ColdStartTrainer, RTAPConfig, RTAPTrainer, RTWIConfig
-from vllm_stand_in import StandIn
 
 SOME_LAYERS = {"activation_checkpointing_kwargs": {"every_n_layers": 2, "preserve_rng_state": False}}
 TWO = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 2, "max_grad_norm": 0.02}
@@ -144,12 +142,9 @@ def main(mode, root, out, server):
     with mock.patch.object(trainer.served._server, "stream", wraps=trainer.served._server.stream) as stream:
         finish(trainer)
     results["ahead"] = [call.args[1]["model"].split("-")[2] for call in stream.call_args_list if "gen" in call.args[0]]
-    with StandIn(str(root / "model")) as stand_in:
-        os.environ["VLLM_PYTHON"] = vllm_relay.install(out / f"bin-{dist.get_rank()}", stand_in)
-        del small["vllm_server_base_url"]
-        finish(sampling("colocated", vllm_mode="colocate", **small))
-        results["colocated"] = [path for path in stand_in.paths if "/v1/" not in path and "info" not in path]
-        stand_in.shutdown()
+    os.environ["VLLM_PYTHON"] = str(out / f"bin-{dist.get_rank()}/python")
+    del small["vllm_server_base_url"]
+    finish(sampling("colocated", vllm_mode="colocate", **small))
 
     def fails_on_rank_1(group):
         return tiny.variety(group) if trainer.state.global_step == 0 or dist.get_rank() == 0 else 1 / 0
