@@ -13,13 +13,14 @@ from rtwi_train.cli.options import (
     vote_options,
 )
 from rtwi_train.core.errors import InputError
-from rtwi_train.core.files import checkpoints_with
+from rtwi_train.core.files import checkpoints_with, json_object
 from rtwi_train.core.options import REQUIRED, option, refuse_unused
 from rtwi_train.core.sampling import PAPER_BUDGET, SamplerOptions
 from rtwi_train.core.settings import CONTROLS, overridden
 from rtwi_train.data import Origin, load_questions
 from rtwi_train.evaluation.export import check_export, export_mixed
 from rtwi_train.evaluation.folder import REPORT, TRACES, check_folder
+from rtwi_train.grading.graders import GRADER_HELP, grader_for
 from rtwi_train.grading.judge import NO_JUDGE, judge_for
 from rtwi_train.metrics import table
 from rtwi_train.rtwi.voting import VoteOptions
@@ -35,6 +36,7 @@ class EvalOptions(ModelOptions, ColumnOptions):
     limit: PositiveInt | None = option(None, "Use only the first questions.")
     skip_bad_rows: bool = option(False, "Report bad rows and go on without them.")
     controls: Sequence[str] = option((), "Also evaluate under these controls.", choices=CONTROLS, metavar="NAME")
+    grader: str | None = option(None, GRADER_HELP, metavar="NAME")
     judge_url: str | None = option(None, "An OpenAI-compatible endpoint that grades free text; none to match by rule.")
     judge_model: str | None = option(None, "The model that the judge's endpoint serves.")
     export_mixed: Path | None = option(None, "Save questions that the last model gets only at times.", metavar="FILE")
@@ -59,7 +61,12 @@ def run(argv: list[str]) -> None:
     for out in folders.values():
         check_folder(out)
     sets = {data: load_questions(data, args.columns, args.skip_bad_rows)[: args.limit] for data in folders}
-    judges = {data: judge_for(sets[data], args.judge_url, args.judge_model, "--judge-") for data in folders}
+    model = args.model or _start_of_full_runs(args.checkpoints)
+    if grader := grader_for(args.grader, adapters or [model], args.judge_url):
+        for questions in sets.values():
+            grader.check(questions)
+    judge_url = NO_JUDGE if grader else args.judge_url
+    judges = {data: judge_for(sets[data], judge_url, args.judge_model, "--judge-") for data in folders}
     # torch loads once the input is known to be good.
     from rtwi_train.backends import ranks
     from rtwi_train.evaluation.run import Candidate, evaluate
@@ -75,7 +82,9 @@ def run(argv: list[str]) -> None:
     ]
     for data, out in folders.items():
         questions, origin = sets[data], Origin.of(data, args.columns)
-        summaries = evaluate(args.model, candidates, questions, out, vote, options, args.seed, judges[data], origin)
+        summaries = evaluate(
+            model, candidates, questions, out, vote, options, args.seed, judges[data], origin, grader=grader
+        )
         if not summaries:  # not the first rank
             continue
         rows = table.model_rows(summaries), table.method_rows(summaries)
@@ -97,7 +106,14 @@ def _folders(args: EvalOptions) -> dict[str, Path]:
 
 
 def _checkpoints(run: Path) -> list[str]:
-    found = checkpoints_with(run, "adapter_config.json")
+    found = checkpoints_with(run, "adapter_config.json") or checkpoints_with(run, "config.json")
     if not found:
-        raise InputError(f"{run} has no checkpoints with adapters")
+        raise InputError(f"{run} has no checkpoints")
     return [str(path) for path in found]
+
+
+def _start_of_full_runs(runs: Sequence[Path]) -> str | None:
+    """The model that fully fine-tuned runs started from, if their records agree on one."""
+    records = (json_object(path / "rtwi_run.json") for run in runs for path in checkpoints_with(run, "config.json"))
+    names = {record.get("options", {}).get("model_name_or_path") for record in records}
+    return names.pop() if len(names) == 1 else None

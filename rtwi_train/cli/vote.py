@@ -91,6 +91,7 @@ def _line(group: Group, method: str, vote: Vote, options: VoteOptions) -> dict[s
         "method": method,
         "answer": vote.answer,
         "correct": group.is_right(vote),
+        **({"credit": group.credit(vote)} if group.first.grader else {}),
         "tokens": vote.tokens,
         "tokens_full": None if group.live else group.full_tokens(options),
         **vote.details,

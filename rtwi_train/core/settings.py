@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import PositiveInt
 
 from rtwi_train.core.errors import InputError
-from rtwi_train.core.files import read_json, replacing
+from rtwi_train.core.files import json_object, read_json, replacing
 from rtwi_train.core.options import check, option
 
 Options = TypeVar("Options", bound=Any)
@@ -48,9 +48,10 @@ def overridden(defaults: Options, given: Mapping[str, Any]) -> Options:
     return replace(defaults, **{name: given[name] for name in vars(defaults) if given.get(name) is not None})
 
 
-def save_settings(folder: Path, settings: Settings, tool_names: list[str]) -> None:
+def save_settings(folder: Path, settings: Settings, tool_names: list[str], grader: str | None = None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     stored = {"version": FORMAT_VERSION, "tools": tool_names, **asdict(settings)}
+    stored |= {"grader": grader} if grader else {}
     with replacing(folder / FILE_NAME) as file:
         json.dump(stored, file, indent=2)
 
@@ -67,9 +68,16 @@ def load_settings(*sources: str | None, tool_names: list[str], default: Settings
         # Only names are stored, so that loading an adapter never imports code.
         if missing := [name for name in stored.pop("tools", []) if name not in tool_names]:
             raise ValueError(f"trained with the tool {missing[0]}; pass it again with --tools module:{missing[0]}")
+        stored.pop("grader", None)
         return Settings(**stored)
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def saved_grader(source: str | None) -> str | None:
+    """The name of the grader that an adapter or model was trained with, if any."""
+    path = find_settings(source)
+    return json_object(path).get("grader") if path else None
 
 
 def find_settings(*sources: str | None) -> Path | None:

@@ -9,6 +9,7 @@ from rtwi_train.core.question import Question
 
 Value = TypeVar("Value")
 
+RIGHT_FROM = 0.5  # the credit from which an answer counts as right, where only right or wrong will do
 CUT_OFF = ("turn_limit", "token_limit", "aborted")  # the other stop reasons are "answer" and "no_answer"
 
 
@@ -45,9 +46,12 @@ class Provenance:
 
 @dataclass
 class Scoring:
-    """What was made of a trace after it was sampled. All but the verdict belongs to training."""
+    """What was made of a trace after it was sampled. The fields from `confidences` on belong to training."""
 
     verdict: str | None = None  # the judge's: "right", "wrong" or "failed". None: graded by rule
+    grader: str | None = None  # its name, if one took the place of the rules and the judge
+    credit: float | None = None  # the grader's, from 0 to 1
+    unmarked_credit: float | None = None  # the grader's for what a finished trace without a marked answer states
     confidences: list[float] = field(default_factory=list)  # of each cycle, under R-TAP
     rewards: dict[str, float] | None = None  # each term, before its weight
     reward: float | None = None
@@ -100,6 +104,9 @@ class Trace:
     live = _From[dict[str, Any] | None]("provenance.live")
     discarded_tokens = _From[int]("provenance.discarded_tokens")
     verdict = _From[str | None]("scoring.verdict")
+    grader = _From[str | None]("scoring.grader")
+    credit = _From[float | None]("scoring.credit")
+    unmarked_credit = _From[float | None]("scoring.unmarked_credit")
     confidences = _From[list[float]]("scoring.confidences")
     rewards = _From[dict[str, float] | None]("scoring.rewards")
     reward = _From[float | None]("scoring.reward")

@@ -88,6 +88,8 @@ class Columns:
             row.pop(name, None)
             row |= {} if is_blank(value) else {name: value}
         kept = {name: as_floats(raw[name]) for name in others if not _holds_file(raw[name])}
+        if layout == "trl" and isinstance(raw.get("prompt"), str):  # trl's rewards then get text, not messages
+            kept["prompt"] = raw["prompt"]
         row["other_columns"] = kept | row["other_columns"] if isinstance(row.get("other_columns"), dict) else kept
         self.found.update(row)
         self._first = self._first or raw

@@ -32,7 +32,7 @@ def export_mixed(traces: Path, model: str, questions: Sequence[Question], path: 
     mixed = {
         group.first.qid
         for name, group in model_groups(traces)
-        if name == model and {True, False} <= {ballot.correct for ballot in group.unbiased}
+        if name == model and len({ballot.credit for ballot in group.unbiased} - {None}) > 1
     }
     with replacing(path) as file:
         for question in questions:

@@ -73,7 +73,7 @@ def claim(folder: Path, shared: Json, models: Mapping[str, Json], questions: Seq
             if "questions" in earlier:  # each has a digest, so the unfinished ones are free to change
                 del earlier["shared"]["questions"]
                 _refuse_changed_questions({qid for _, qid in done}, earlier["questions"], digests, problem)
-            refuse_changes(earlier["shared"], manifest["shared"], problem)
+            refuse_changes({"grader": None} | earlier["shared"], manifest["shared"], problem)
             for name, model in manifest["models"].items():
                 hint = "" if model["adapter"] or len(models) == 1 else ", or pass --no-base to add only the adapters"
                 refuse_changes(kept.get(name, {}), model, f"{problem}{hint}. For {name}")

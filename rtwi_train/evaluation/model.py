@@ -1,8 +1,10 @@
 """A base model with exchangeable adapters, here or on a vLLM server, as `eval` and `ask` use it."""
 
+import gc
 import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import cast
 
 import torch
@@ -36,11 +38,17 @@ class EvaluatedModel:
     """The weights are loaded when they are first needed, and with a server never."""
 
     def __init__(self, model: str | None, adapters: Sequence[str], options: SamplerOptions) -> None:
-        bases = {base_model_of(adapter) for adapter in adapters}
+        """A fully fine-tuned checkpoint of the model may stand among the `adapters`."""
+        self._whole = {name for name in adapters if _is_whole_model(name)}
+        if self._whole and (options.vllm_url or options.use_vllm):
+            raise InputError(f"{min(self._whole)} is no adapter, so a vLLM server cannot take it; give it as --model")
+        bases = {base_model_of(adapter) for adapter in adapters if adapter not in self._whole}
         if model is None and len(bases) != 1:
             raise InputError("name the model, or give adapters of one base model")
         self.name: str = model or bases.pop()
         self._options, self.family = options, load_family(self.name)
+        if others := [name for name in self._whole if load_family(name).name != self.family.name]:
+            raise InputError(f"{min(others)} is not a {self.family.name} model, as {self.name} is")
         self._sampling = overridden(paper_sampling(self.family), options.overrides)
         self._backend: Backend | None = None
         self._adapter: str | None = None
@@ -62,11 +70,14 @@ class EvaluatedModel:
             name = f"rtwi-{adapter and derived_seed(absolute(adapter), weights_digest(adapter))}"  # alike on all ranks
             self.server.use_adapter((name, absolute(adapter)) if adapter else None)
         elif not self.server and (self._backend is None or adapter != self._adapter):
-            if self._backend is None:
-                model = load_model(self.name, self.dtype, device_map=_device()).requires_grad_(False)
+            weights, lora = (adapter, None) if adapter and adapter in self._whole else (self.name, adapter)
+            if self._backend is None or self._whole & {adapter, self._adapter}:
+                self._backend = None
+                gc.collect()  # so that the device need not hold two models
+                model = load_model(weights, self.dtype, device_map=_device()).requires_grad_(False)
             else:
                 model = self._backend.model.unload() if self._adapter else self._backend.model
-            self._backend = self._new_backend((load_adapter(model, adapter) if adapter else model).eval())
+            self._backend = self._new_backend((load_adapter(model, lora) if lora else model).eval())
         self._adapter = adapter
 
     def sample(
@@ -95,6 +106,10 @@ class EvaluatedModel:
         for adapter, config in configs.items():
             server.check_adapter(adapter, config, load_peft_weights(adapter, "cpu"))
         return server
+
+
+def _is_whole_model(name: str) -> bool:
+    return Path(name, "config.json").exists() and not Path(name, "adapter_config.json").exists()
 
 
 def _device() -> str:

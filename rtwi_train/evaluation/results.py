@@ -37,7 +37,7 @@ class ModelResults:
                     vote(method, group.ballots, replace(self.options, mode=mode, budget=budget))
                     for mode, method, budget in self._points
                 ]
-                self._outcomes.append(np.array([[group.is_right(point), point.tokens] for point in curve], float))
+                self._outcomes.append(np.array([[group.credit(point), point.tokens] for point in curve], float))
         return votes[self.options.mode].get("rtwi")
 
     def curves(self) -> dict[tuple[str, str, int], list[float]]:

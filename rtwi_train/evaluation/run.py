@@ -12,6 +12,7 @@ from rtwi_train.backends import ranks
 from rtwi_train.backends.sampling import derived_seed
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import absolute, naming, replacing, write_json
+from rtwi_train.core.plugins import source_digest
 from rtwi_train.core.question import Question
 from rtwi_train.core.sampling import SamplerOptions, Sampling
 from rtwi_train.core.trace import Trace
@@ -22,6 +23,7 @@ from rtwi_train.evaluation import folder
 from rtwi_train.evaluation.model import EvaluatedModel
 from rtwi_train.evaluation.report import render_report
 from rtwi_train.evaluation.results import Results
+from rtwi_train.grading.graders import GRADERS, Grader
 from rtwi_train.grading.judge import Judge, JudgeError
 from rtwi_train.metrics.tally import Summary, require_graded
 from rtwi_train.rtwi.voting import VoteOptions
@@ -29,7 +31,7 @@ from rtwi_train.rtwi.voting import VoteOptions
 
 @dataclass(frozen=True)
 class Candidate:
-    """One row of the results: the base model or an adapter, perhaps under a control."""
+    """One row of the results: the base model, an adapter or a fully fine-tuned checkpoint, perhaps under a control."""
 
     name: str
     adapter: str | None = None
@@ -47,6 +49,7 @@ def evaluate(
     judge: Judge | None = None,
     origin: Origin | None = None,
     report: bool = True,
+    grader: Grader | None = None,
 ) -> dict[str, Summary]:
     """Writes traces as it goes, and the summary and the report at the end. Called again, it does only what is missing.
 
@@ -64,6 +67,9 @@ def evaluate(
             done: set[folder.Key] = set()
             if first:
                 shared = _describe_run(evaluated, vote, options) | {"seed": seed, "judge": judge and judge.model}
+                shared["grader"] = grader and grader.name
+                if grader and grader.name not in GRADERS:
+                    shared["the grader's code"] = source_digest(grader.function)
                 models = {c.name: _describe(c) | asdict(environments[c.name].settings) for c in candidates}
                 done = stack.enter_context(folder.claim(out, shared, models, questions))
                 if origin:
@@ -87,7 +93,7 @@ def evaluate(
                 torch.manual_seed(derived_seed(seed, finished, ranks.rank()))  # a continued run draws new numbers
                 groups = evaluated.sample(share, replace(environments[name], control=candidate.control), vote, skip)
                 shown = tqdm(groups, name, len(share), unit="question", disable=not first)
-                _append(folder.trace_file(out, ranks.rank()), name, shown, judge)
+                _append(folder.trace_file(out, ranks.rank()), name, shown, grader or judge)
             with ranks.together():
                 if first:
                     folder.take_in_shards(out, done)
@@ -134,10 +140,10 @@ def _describe(candidate: Candidate) -> folder.Json:
     }
 
 
-def _append(path: Path, name: str, groups: Iterable[list[Trace]], judge: Judge | None) -> None:
+def _append(path: Path, name: str, groups: Iterable[list[Trace]], grader: Grader | Judge | None) -> None:
     for group in groups:
-        if judge:
-            judge.grade(group)
+        if grader:
+            grader.grade(group)
         for trace in group:
             trace.provenance.model, trace.provenance.group_size = name, len(group)
         with naming(path), path.open("a", encoding="utf-8") as file:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from rtwi_train.core.question import Question
-from rtwi_train.core.trace import Trace
+from rtwi_train.core.trace import RIGHT_FROM, Trace
 from rtwi_train.grading.extraction import extract_answer, stated_answer
 from rtwi_train.grading.markup import clean
 from rtwi_train.grading.spelling import choice, letters
@@ -29,15 +29,24 @@ def is_correct(trace: Trace) -> bool | None:
     """Whether a trace's boxed answer is right. None if there is no ground truth, or the judge failed."""
     if trace.ground_truth is None or trace.verdict == "failed":
         return None
+    if trace.credit is not None:
+        return trace.credit >= RIGHT_FROM
     if trace.verdict:
         return trace.verdict == "right"
     return is_accepted(trace.answer, trace.asked)
 
 
-def is_correct_ignoring_format(trace: Trace) -> bool | None:
-    """As `is_correct`, but a finished trace with no box is graded on what its last turn plainly states."""
+def credit_of(trace: Trace) -> float | None:
+    """A grader's credit from 0 to 1, or else `is_correct`."""
+    return is_correct(trace) if trace.credit is None else trace.credit
+
+
+def credit_ignoring_format(trace: Trace) -> float | None:
+    """As `credit_of`, but a finished trace with no box is graded on what its last turn plainly states."""
     if trace.answer is not None or trace.ground_truth is None or not trace.finished or not trace.turns:
-        return is_correct(trace)
+        return credit_of(trace)
+    if trace.grader:
+        return trace.unmarked_credit
     return is_accepted(stated_answer(trace.turns[-1].text), trace.asked)
 
 

@@ -10,9 +10,9 @@ from statistics import fmean
 import numpy as np
 
 from rtwi_train.core.trace import Trace
-from rtwi_train.grading import is_correct_ignoring_format
+from rtwi_train.grading import credit_ignoring_format
 from rtwi_train.metrics.cues import call_entropy_share, cue_measures
-from rtwi_train.metrics.statistics import known_mean, pass_at
+from rtwi_train.metrics.statistics import best_of, known_mean
 from rtwi_train.rtwi.voting import Ballot, Vote, VoteOptions, live_options
 from rtwi_train.rtwi.voting.rtwi import fit_k
 
@@ -32,7 +32,7 @@ def count_oops(trace: Trace) -> int:
 class Group:
     """The traces of one model on one question.
 
-    An accuracy counts a failed verdict as wrong, and its twin `NAME/high` counts it as right.
+    An accuracy is a mean credit. It counts a failed verdict as wrong, and its twin `NAME/high` counts it as right.
     """
 
     def __init__(self, traces: Sequence[Trace]) -> None:
@@ -76,14 +76,15 @@ class Group:
         }
 
     def _accuracies(self) -> dict[str, float]:
-        outcomes, measures = [ballot.correct for ballot in self.unbiased], {}
+        measures = {}
         unmarked = [ballot.trace for ballot in self.unbiased if ballot.trace.answer is None]
-        right_unmarked = sum(bool(is_correct_ignoring_format(trace)) for trace in unmarked)
-        for suffix, right in (("", outcomes.count(True)), ("/high", len(outcomes) - outcomes.count(False))):
-            for power in range(len(outcomes).bit_length()):
-                measures[f"pass@{2**power}{suffix}"] = pass_at(2**power, right, len(outcomes))
+        unmarked_credit = sum(credit_ignoring_format(trace) or 0 for trace in unmarked)
+        for suffix, if_failed in (("", 0), ("/high", 1)):
+            credits = [if_failed if ballot.credit is None else ballot.credit for ballot in self.unbiased]
+            for power in range(len(credits).bit_length()):
+                measures[f"pass@{2**power}{suffix}"] = best_of(2**power, credits)
             if self.first.turns:  # the RTWI authors' files have no text to read an answer from
-                measures[f"any_format{suffix}"] = (right + right_unmarked) / len(outcomes)
+                measures[f"any_format{suffix}"] = (sum(credits) + unmarked_credit) / len(credits)
         return measures
 
     def is_right(self, vote: Vote) -> bool | None:
@@ -92,6 +93,10 @@ class Group:
             return vote.winner.correct
         return None if self.first.ground_truth is None else False
 
+    def credit(self, vote: Vote) -> float | None:
+        """As `is_right`, with a grader's partial credit."""
+        return vote.winner.credit if vote.winner else self.is_right(vote)
+
     def full_tokens(self, options: VoteOptions) -> int:
         """What the whole budget costs. A live run never pays that, so it is estimated from the warm-up."""
         if self.live and self.live.budget:
@@ -99,10 +104,11 @@ class Group:
         return sum(ballot.tokens for ballot in self.ballots[: options.budget])
 
     def vote_measures(self, method: str, vote: Vote, options: VoteOptions) -> dict[str, float]:
-        right = self.is_right(vote)
+        credit = self.credit(vote)
+        bounds = {method: credit or 0, f"{method}/high": 1 if credit is None else credit}
         miou, consistency = cue_measures([ballot.trace for ballot in vote.kept])
         return {
-            **({} if self.first.ground_truth is None else {method: bool(right), f"{method}/high": right is not False}),
+            **({} if self.first.ground_truth is None else bounds),
             f"{method}/tokens": vote.tokens,
             f"{method}/miou": miou,
             f"{method}/cue_consistency": consistency,

@@ -1,8 +1,12 @@
 """Small statistics. NaN stands for a missing value throughout."""
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
+
+from rtwi_train.core.trace import RIGHT_FROM
 
 Z = 1.96  # 95%
 
@@ -37,10 +41,16 @@ def pass_at(k: int, right: int, total: int) -> float:
     return 1 - math.comb(total - right, k) / math.comb(total, k) if k <= total else math.nan
 
 
+def best_of(k: int, credits: Sequence[float]) -> float:
+    """The expected best credit among k of the traces. For credits of 0 and 1, that is pass@k."""
+    steps = enumerate(pairwise([*sorted(credits, reverse=True), 0]), 1)
+    return sum((high - low) * pass_at(k, count, len(credits)) for count, (high, low) in steps if high > low)
+
+
 def auroc(scores: np.ndarray, correct: np.ndarray) -> float:
     """The chance that a right trace outscores a wrong one, ties counting half. Importing scipy takes a second."""
     known = ~np.isnan(scores)
-    right, wrong = scores[known & (correct == 1)], np.sort(scores[known & (correct == 0)])
+    right, wrong = scores[known & (correct >= RIGHT_FROM)], np.sort(scores[known & (correct < RIGHT_FROM)])
     if not len(right) or not len(wrong):
         return math.nan
     beaten = np.searchsorted(wrong, right, "left") + np.searchsorted(wrong, right, "right")

@@ -68,6 +68,8 @@ def notes(summaries: Mapping[str, Summary]) -> list[str]:
     if len({summary["questions"] for summary in summaries.values()}) > 1:
         lines.append("The models answered different questions. Only the paired differences compare like with like.")
     for name, summary in summaries.items():
+        if summary["grader"]:
+            lines.append(f"Accuracies are the mean credit from the grader {summary['grader']}.")
         if summary["ungraded"]:
             lines.append(f'{name}: the judge failed on {summary["ungraded"]} traces. "A to B" are bounds.')
         if summary["judged"] and summary["format_rate"] < 1:

@@ -37,6 +37,7 @@ class Tally:
         self.methods = list(METHODS if methods is None else methods)
         self.unavailable: dict[str, str] = {}  # methods that nobody asked for by name, and why they were left out
         self.estimated = False
+        self.grader: str | None = None
         self._names: dict[str, int] = {}
         self._rows: dict[str | int, _Row] = {}
 
@@ -59,6 +60,7 @@ class Tally:
         category = first.category and sys.intern(first.category)
         self._rows[first.qid] = _Row(category, first.cluster or first.qid, values, group.score_table.tobytes())
         self.estimated |= group.live is not None
+        self.grader = first.grader
         return votes
 
     def column(self, name: str, qids: Iterable[str | int] | None = None) -> np.ndarray:
@@ -85,6 +87,7 @@ class Tally:
         return {
             **self._summarise(self.qids),
             "mode": self.options.mode,
+            "grader": self.grader,
             "token_saving_is_estimated": self.estimated,
             "stop_reasons": stops,
             "unavailable": self.unavailable,

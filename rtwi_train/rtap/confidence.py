@@ -16,11 +16,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from rtwi_train.backends import ranks
 from rtwi_train.backends.base import Backend, Continuation
 from rtwi_train.core.errors import InputError
+from rtwi_train.grading import is_accepted
 from rtwi_train.models.segment import Segment
 from rtwi_train.models.tokens import Tokens
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.rtap.config import RTAPConfig
-from rtwi_train.rtap.cycles import cycles_of
+from rtwi_train.rtap.cycles import Accepts, cycles_of
 
 FOLDER, WEIGHTS, OPTIMIZER = "confidence", "weights.safetensors", "optimizer.pt"
 
@@ -32,13 +33,13 @@ class Example(Continuation):
     right: bool
 
 
-def examples_of(episode: Episode, tokens: Tokens) -> list[Example]:
+def examples_of(episode: Episode, tokens: Tokens, accepts: Accepts = is_accepted) -> list[Example]:
     ids, trace, examples = episode.suffix.ids, episode.trace, []
     for cycle in cycles_of(trace):
         places = episode.sampled[cycle.tokens]
         pictures = [picture for at, picture in episode.pictures_at if places[0] <= at <= places[-1]]
         written = ids[places[0] : places[-1] + 1] + tokens.text(cycle.ending, ())
-        examples.append(Example(episode.prompt, Segment(written, pictures), cycle.right))
+        examples.append(Example(episode.prompt, Segment(written, pictures), accepts(cycle.answer, trace.asked)))
     if examples and trace.verdict == "right":  # the judge sees only the answer that counts
         examples[-1].right = True
     return examples

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from rtwi_train.backends import ranks
+from rtwi_train.grading import is_accepted
 from rtwi_train.models.parts import Model
 from rtwi_train.rollout.dialogue import Dialogue
 from rtwi_train.rollout.episode import Group
@@ -32,7 +33,9 @@ class RTAPTrainer(RTWITrainer):
         settings = self.environment.settings
         terms = rtap_terms(self.args.confidence_threshold, settings.max_completion_length)
         self.reward = replace(self.reward, user_terms={**self.reward.user_terms, **terms})
-        cutting = replace(self.environment, dialogue=CutAfterRight(settings.min_cycles, settings.max_cycles))
+        self.accepts = self.task.grader.accepts if self.task.grader else is_accepted
+        dialogue = CutAfterRight(settings.min_cycles, settings.max_cycles, self.accepts)
+        cutting = replace(self.environment, dialogue=dialogue)
         self.sampler = replace(self.sampler, environment=cutting)
         self.generator = ConfidenceGenerator(self.backend, self.args) if self.args.confidence == GENERATOR else None
         self.add_callback(GeneratorRating(self, self.generator) if self.generator else Rating(self))
@@ -114,7 +117,7 @@ class GeneratorRating(Rating):
         for group in groups:
             if all(episode.trace.verdict != "failed" for episode in group):
                 for episode in group:
-                    self._examples += examples_of(episode, self._trainer.backend.family.tokens)
+                    self._examples += examples_of(episode, self._trainer.backend.family.tokens, self._trainer.accepts)
 
     def _update(self) -> float:
         examples, self._examples = self._examples, []

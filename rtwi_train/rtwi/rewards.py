@@ -10,11 +10,11 @@ import numpy as np
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.trace import Trace
-from rtwi_train.grading import is_correct
+from rtwi_train.grading import credit_of
 from rtwi_train.rtwi.reliability import ENTROPY_TOKENS, Stages
 
 Term = Callable[[list[Trace]], Sequence[float]]
-# From a row of values for each score, and which traces are right, to a row for each term.
+# From a row of values for each score, and each trace's credit, to a row for each term.
 Shaping = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 DEFAULT_WEIGHTS = {"correctness": 1.0, "mining": 0.1, "reasoning": 0.1, "leap": 0.05, "tool": 0.0}
@@ -83,7 +83,7 @@ class Reward:
     divide_by_deviation: bool = False
 
     def terms(self, group: list[Trace]) -> dict[str, np.ndarray]:
-        correct = np.array([is_correct(trace) for trace in group], dtype=float)
+        correct = np.array([credit_of(trace) for trace in group], dtype=float)
         scores = np.array([Scores.of(trace, self.k) for trace in group]).T
         return {
             "correctness": correct,
@@ -92,24 +92,28 @@ class Reward:
             **{name: _run_user_term(name, term, group) for name, term in self.user_terms.items()},
         }
 
-    def assign(self, group: list[Trace]) -> None:
-        """Fill in each trace's terms, reward and advantage.
+    def assign(self, group: list[Trace], of_functions: Mapping[str, np.ndarray] | None = None) -> None:
+        """Fill in each trace's terms, reward and advantage. Reward functions' values are NaN where they do not apply.
 
         If the judge failed on any trace, none has an advantage: those that needed no judge are a biased sample.
         """
         for trace in group:
             trace.scoring.advantage = 0.0
-        if not group or any(is_correct(trace) is None for trace in group):
+        if not group or any(credit_of(trace) is None for trace in group):
             return
-        terms = self.terms(group)
-        rewards = np.sum([self.weights[name] * values for name, values in terms.items()], axis=0)
+        terms, scored = {**self.terms(group), **(of_functions or {})}, np.arange(len(group))
+        if of_functions and not (self.weights["correctness"] or self.user_terms):
+            # As in trl, a trace to which no function applies stays out of its group's mean.
+            scored = scored[~np.isnan(list(of_functions.values())).all(axis=0)]
+        rewards = np.nansum([self.weights[name] * values[scored] for name, values in terms.items()], axis=0)
         # Equal rewards must give exact zeros, which rounding in the mean would not.
-        advantages = rewards - rewards.mean() if np.ptp(rewards) else np.zeros(len(group))
-        if self.divide_by_deviation and len(group) > 1:
+        advantages = rewards - rewards.mean() if len(set(rewards)) > 1 else np.zeros(len(scored))
+        if self.divide_by_deviation and len(scored) > 1:
             advantages /= rewards.std(ddof=1) + 1e-4
-        for index, trace in enumerate(group):
-            trace.scoring.rewards = {name: float(values[index]) for name, values in terms.items()}
-            trace.scoring.reward, trace.scoring.advantage = float(rewards[index]), float(advantages[index])
+        for index, reward, advantage in zip(scored, rewards, advantages, strict=True):
+            scoring = group[index].scoring
+            scoring.rewards = {name: float(row[index]) for name, row in terms.items() if not math.isnan(row[index])}
+            scoring.reward, scoring.advantage = float(reward), float(advantage)
 
 
 def _run_user_term(name: str, term: Term, group: list[Trace]) -> np.ndarray:

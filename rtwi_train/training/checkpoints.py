@@ -60,11 +60,11 @@ def saving(folder: Path, is_writer: bool) -> Iterator[Path]:
             shutil.rmtree(drafts, ignore_errors=True)
 
 
-def keep_latest(folder: Path, count: int) -> None:
-    """Deletes older checkpoints, except those in which the user has added or edited a file."""
+def keep_latest(folder: Path, count: int, best_step: int | None = None) -> None:
+    """Deletes older checkpoints, except the best and those in which the user has added or edited a file."""
     checkpoints = list(filter(_is_whole, _numbered(folder)))
     for checkpoint in checkpoints[:-count]:
-        if is_untouched(checkpoint, checkpoints[-1]):
+        if checkpoint.name != f"checkpoint-{best_step}" and is_untouched(checkpoint, checkpoints[-1]):
             shutil.rmtree(checkpoint.rename(folder / DRAFTS))  # renamed first, or half of it would look whole
 
 

@@ -14,9 +14,10 @@ from rtwi_train.backends.vllm.server import KEY_VARIABLE
 from rtwi_train.core.addresses import check_address
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.options import check, option, options_of, overrides_of, refuse_unused
-from rtwi_train.core.plugins import Function
+from rtwi_train.core.plugins import Function, function_name
 from rtwi_train.core.sampling import BACKEND_HELP, CACHE_HELP, COMPILE_HELP, SERVER_OPTIONS_HELP, BackendName
 from rtwi_train.core.settings import DTYPES, Settings
+from rtwi_train.grading.graders import GRADER_HELP
 from rtwi_train.grading.judge import NO_JUDGE
 from rtwi_train.models.loading import has_fast_bfloat16
 from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS, SHAPINGS, Scores
@@ -28,12 +29,25 @@ LOSS_UNITS = {
     "bnpo": "tokens",
     **dict.fromkeys(("dapo", "cispo", "vespo"), None),
 }
+# Our options for a new adapter, by peft's names for them.
+LORA_OPTIONS = {"lora_r": "r", **{name: name for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")}}
 _CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 
 # A field for each of the settings. None keeps what was saved with the adapter or model.
 _SettingOverrides: Any = make_dataclass(
     "SettingOverrides", [(item.name, item.type, option(None, **item.flag)) for item in overrides_of(Settings)]
 )
+
+
+def _named(options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with names in place of the user's functions."""
+
+    def name(value: object) -> object:
+        if isinstance(value, list):
+            return [name(item) for item in value]
+        return function_name(value) if callable(value) else value
+
+    return {key: name(value) for key, value in options.items()}
 
 
 @dataclass
@@ -57,6 +71,10 @@ class RunOptions(_SettingOverrides, TrainingArguments):
     load_in_4bit: bool = option(False, "QLoRA: hold the language model in four bits.")
     lora_r: PositiveInt | None = option(None, "The rank of a new adapter. Default: 16.")
     lora_alpha: PositiveInt | None = option(None, "The scale of a new adapter. Default: 32.")
+    lora_target_modules: list[str] | None = option(None, "The layers of a new adapter, as q_proj. Default: all-linear.")
+    lora_dropout: Annotated[float, Field(ge=0, lt=1)] | None = option(None, "The dropout of a new adapter. Default: 0.")
+    use_rslora: bool = option(False, "Scale a new adapter by lora_alpha over the root of lora_r.")
+    use_dora: bool = option(False, "Make a new adapter DoRA, which is slower.")
     backend: BackendName = option("auto", BACKEND_HELP, choices=get_args(BackendName))
     train_vision: bool = option(False, "Train the vision tower too. Images are then encoded again in every pass.")
     tools: list[str | Function] | None = option(None, "Your own tools, as module:function.")
@@ -88,13 +106,11 @@ class RunOptions(_SettingOverrides, TrainingArguments):
 
     def __getstate__(self) -> dict[str, Any]:
         """Every checkpoint holds a pickle of the config, which must hold neither a key nor the user's own objects."""
-        lists = {name: getattr(self, name, None) for name in ("tools", "reward_terms")}
-        names = {
-            key: [getattr(item, "__name__", item if isinstance(item, str) else "") for item in items]
-            for key, items in lists.items()
-            if items
-        }
-        return {**vars(self), **names, "hub_token": None}
+        return _named(vars(self)) | {"hub_token": None}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Loggers such as TensorBoard write this as JSON."""
+        return _named(super().to_dict())
 
     def _check_combinations(self) -> None:
         """Refuses options that would be ignored. It sees them as they were given."""
@@ -106,7 +122,7 @@ class RunOptions(_SettingOverrides, TrainingArguments):
         if self.max_steps == 0:
             raise InputError("max_steps must be above 0, or -1 to go by num_train_epochs, not 0")
         if not self.use_peft:
-            refuse_unused(self, ["adapter", "load_in_4bit", "lora_r", "lora_alpha"], "use_peft: true")
+            refuse_unused(self, ["adapter", "load_in_4bit", "lora_target_modules", *LORA_OPTIONS], "use_peft: true")
         if self.optim in ("sgd", "adagrad", "rmsprop", "adafactor"):
             refuse_unused(self, ["adam_beta1", "adam_beta2", "adam_epsilon"], "an Adam optimizer as optim")
         if self.lr_scheduler_type == "constant":
@@ -169,6 +185,8 @@ class RTWIConfig(RunOptions, GRPOConfig):
     leap_weight: float = option(DEFAULT_WEIGHTS["leap"], "The weight of the rise in reliability between the stages.")
     tool_weight: float = option(DEFAULT_WEIGHTS["tool"], "An extra reward for a right answer after a zoom.")
     reliability_k: PositiveInt = option(16, "How many of a stage's largest entropies make its reliability.")
+    grader: str | Function | None = option(None, GRADER_HELP)
+    reward_funcs: list[str | Function] | None = option(None, "Reward functions as trl takes them, as module:function.")
     reward_terms: list[str | Function] | None = option(None, "Your own terms, as module:function.")
     judge_url: str | None = option(None, "An OpenAI-compatible judge of free text, or none.")
     judge_model: str | None = option(None, "The model that the judge's endpoint serves.")
@@ -221,11 +239,13 @@ class RTWIConfig(RunOptions, GRPOConfig):
             (self.judge_url not in (None, "", NO_JUDGE), "a judge's address as judge_url", ["judge_model"]),
             (self.use_peft, "use_peft: true", ["use_vllm"]),
             (self.use_vllm, "use_vllm: true", [*inherited.VLLM, "sample_ahead"]),
-            (not self.use_vllm, "use_vllm: false", ["cache_gb", "compile_decoding"]),
+            (not self.use_vllm, "use_vllm: false", ["cache_gb", "compile_decoding", "use_dora"]),
             (self.vllm_mode == "colocate", "vllm_mode: colocate", [*inherited.COLOCATE, "vllm_server_options"]),
             (self.vllm_mode == "server", "vllm_mode: server", ["vllm_server_base_url", "sample_ahead"]),
             (self.vllm_importance_sampling_correction, "vllm_importance_sampling_correction", ["sample_ahead"]),
             (not self.ignore_data_skip, "ignore_data_skip: false", ["sample_ahead"]),
+            (not self.disable_dropout, "disable_dropout: false", ["lora_dropout"]),
+            (self.log_completions, "log_completions: true", ["num_completions_to_print", "log_unique_prompts"]),
             (self.trace_steps, "trace_steps above 0", ["trace_groups"]),
             (self.beta and not self.use_peft, "beta above 0 and use_peft: false", ["sync_ref_model"]),
             (self.sync_ref_model, "sync_ref_model: true", ["ref_model_mixup_alpha", "ref_model_sync_steps"]),
@@ -267,6 +287,8 @@ class RTWIConfig(RunOptions, GRPOConfig):
             self.eval_strategy: str = "steps" if self.eval_strategy == "no" else self.eval_strategy
             self.eval_steps: float = self.eval_steps or self.save_steps
             self.per_device_eval_batch_size = self.num_generations  # unused, but trl checks it
+        if self.load_best_model_at_end:
+            self.metric_for_best_model: str | None = self.metric_for_best_model or "rtwi"
 
     def _check_resolved(self) -> None:
         super()._check_resolved()

@@ -72,7 +72,7 @@ def scripts_from_traces(questions: list[Question], path: Path) -> list[Script]:
         if len(trace.turns) != len(trace.turn_boundaries):
             raise InputError(f"{path}: question {trace.qid!r} has no turn texts to learn from")
         if trace.asked.answers != question.answers:
-            trace.asked, trace.scoring.verdict = question, None
+            trace.asked, trace.scoring.verdict, trace.scoring.credit = question, None, None
         if is_correct(trace) and not trace.control and not any(turn.errors for turn in trace.turns):
             ids = (trace.token_ids[first : last + 1] for first, last in trace.turn_boundaries)
             scripts.append(

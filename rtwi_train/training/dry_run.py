@@ -57,6 +57,7 @@ def describe_run(args: RunOptions, processes: int) -> str:
         [
             f"Model: {family.config.name_or_path} ({family.name}{', Thinking' * family.thinking})",
             *lines,
+            *([data.try_rewards(episode, environment)] if isinstance(data, Task) else []),
             f"A scripted trace of question {scripts[0].question.id!r}: {len(episode.prompt):,} tokens of prompt and "
             f"{len(episode.suffix):,} after it. The loss covers what is between ⟦ and ⟧.\n",
             *map(printable, _render(environment, episode).split("\n")),

@@ -46,10 +46,13 @@ class RTWITrainer(TrlAdapter):
         tools: Iterable[str | Function] = (),
         callbacks: list[TrainerCallback] | None = None,
         optimizers: Optimizers = (None, None),
+        reward_funcs: Function | Iterable[str | Function] = (),
     ) -> None:
         args = args or RTWIConfig()
         with ranks.together():  # every check that needs no weights
-            self.task = Task(args, train_dataset, reward_terms)
+            funcs = [reward_funcs] if callable(reward_funcs) or isinstance(reward_funcs, str) else reward_funcs
+            name = str(model) if isinstance(model, str | Path) else None
+            self.task = Task(args, train_dataset, reward_terms, funcs, name)
             setup = Setup(args, model, processing_class, tools, self.task.questions + self.task.eval_questions)
             server = connect(args, setup.environment.family)
         backend = setup.load(peft_config)
@@ -72,7 +75,10 @@ class RTWITrainer(TrlAdapter):
                     self.monitor.save_groups(step, drawn)
                     if self.args.sample_ahead and step + 1 < self.state.max_steps:
                         self._ahead = BatchAhead(self.sampler, self.questions_at(step + 1), self.args.num_generations)
-                self.record(self.monitor.describe_batch(drawn, groups))
+                metrics, extras = self.task.reward_funcs.take_logs()
+                self.record(self.monitor.describe_batch(drawn, groups, metrics))
+                if self.args.log_completions:
+                    self.record_completions([episode.trace for group in groups for episode in group], extras)
                 for hook in self.hooks:
                     hook.on_batch(groups)
             self._micro_batches = self.schedule(plan_passes(groups, self.args, self.backend, self.environment))
@@ -84,8 +90,7 @@ class RTWITrainer(TrlAdapter):
         self.task.grade(groups)
         for hook in self.hooks:
             hook.on_graded(groups)
-        for group in groups:
-            self.reward.assign([episode.trace for episode in group])
+        self.task.pay(groups, self.reward, self.environment, self.state)
         return groups
 
     def sample_groups(self, questions: list[Question]) -> list[Group]:

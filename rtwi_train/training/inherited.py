@@ -30,13 +30,14 @@ _HONOURED_GRPO_OPTIONS = {
     *("temperature", "shuffle_dataset", "disable_dropout", "reward_weights", "scale_rewards"),
     *("loss_type", "epsilon", "epsilon_high", "delta", "importance_sampling_level", "mask_truncated_completions"),
     *("beta", "use_bias_correction_kl", "sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
+    *("log_completions", "num_completions_to_print", "log_unique_prompts"),
     *("use_vllm", *VLLM, *COLOCATE, *SAPO, *VESPO),
 }
 LIBRARY_OPTIONS = {item.name for item in fields(GRPOConfig)}
 _ADDED_BY_GRPO = LIBRARY_OPTIONS - {item.name for item in fields(TrainingArguments)}
 # These must stay at their defaults. So must any option that trl adds later.
 REFUSED = {
-    *("do_predict", "load_best_model_at_end", "auto_find_batch_size", "enable_jit_checkpoint", "label_names"),
+    *("do_predict", "auto_find_batch_size", "enable_jit_checkpoint", "label_names"),
     *("label_smoothing_factor", "neftune_noise_alpha", "use_liger_kernel", "liger_kernel_config", "torch_compile"),
     *("torch_compile_backend", "torch_compile_mode", "fsdp", "fsdp_config", "parallelism_config"),
     *("remove_unused_columns", "train_sampling_strategy", "length_column_name", "include_num_input_tokens_seen"),
@@ -78,7 +79,7 @@ NARROWED: dict[str, Any] = {
     **dict.fromkeys(("fsdp", "include_num_input_tokens_seen"), _SwitchOrText),
     "gradient_accumulation_steps": PositiveInt,
     "dataloader_num_workers": NonNegativeInt,
-    "save_total_limit": NonNegativeInt | None,
+    **dict.fromkeys(("save_total_limit", "num_completions_to_print"), NonNegativeInt | None),
     "ref_model_mixup_alpha": Share,
     "seed": Seed,
     "data_seed": Seed | None,

@@ -38,7 +38,7 @@ class Monitor:
         if traces and args.should_save and args.trace_steps and step % args.trace_steps < args.steps_a_batch:
             save_log(folder / f"step-{step:06d}.jsonl", traces, self._origin)
 
-    def describe_batch(self, drawn: list[Group], kept: list[Group]) -> Figures:
+    def describe_batch(self, drawn: list[Group], kept: list[Group], logged: Sequence[Figures] = ()) -> Figures:
         """Over all ranks. It describes the first draw: the groups that dynamic sampling keeps are a biased sample."""
         k = self._args.reliability_k
         traces = [figures for group in drawn for figures in _describe_group([row.trace for row in group], k)]
@@ -47,7 +47,7 @@ class Monitor:
             for old, new in zip(drawn, kept, strict=True)
         ]
         tokens = sum(len(episode.prompt) + len(episode.suffix) for group in kept for episode in group)
-        rows, counts = zip(*ranks.gather((traces + questions, tokens)), strict=True)
+        rows, counts = zip(*ranks.gather(([*traces, *questions, *logged], tokens)), strict=True)
         figures = _summarise([row for of_rank in rows for row in of_rank])
         self._check(figures)
         return figures | {"num_tokens": sum(counts)}

@@ -12,14 +12,15 @@ from transformers import set_seed
 from rtwi_train.backends.base import Backend
 from rtwi_train.backends.choosing import choose_backend
 from rtwi_train.core.errors import InputError, refuse_changes
+from rtwi_train.core.options import refuse_unused
 from rtwi_train.core.plugins import Function
 from rtwi_train.core.question import Question
 from rtwi_train.data import DataSource, load_questions
 from rtwi_train.models.families.base import Processor
-from rtwi_train.models.loading import base_model_of, four_bit, load_adapter, load_family, load_model
+from rtwi_train.models.loading import base_model_of, four_bit, load_adapter, load_family, load_model, skeleton
 from rtwi_train.models.parts import Model, vision_modules, vision_parameters, without_peft
 from rtwi_train.rollout.environment import Environment
-from rtwi_train.training.config import RunOptions
+from rtwi_train.training.config import LORA_OPTIONS, RunOptions
 
 Optimizers = tuple[Optimizer | None, LRScheduler | None]
 
@@ -33,8 +34,10 @@ def training_questions(args: RunOptions, given: DataSource | None) -> list[Quest
 def lora_options(args: RunOptions, given: PeftConfig | None = None) -> dict[str, object] | None:
     """peft's config, as far as it is known without weights. An adapter or a `given` config fixes the LoRA shape."""
     if not (config := PeftConfig.from_pretrained(args.adapter) if args.adapter else given):
-        return {"r": args.lora_r or 16, "lora_alpha": args.lora_alpha or 32} if args.use_peft else None
-    fixed = {"lora_r": getattr(config, "r", None), "lora_alpha": getattr(config, "lora_alpha", None)}
+        asked = {key: getattr(args, name) for name, key in LORA_OPTIONS.items() if getattr(args, name) is not None}
+        return {"r": 16, "lora_alpha": 32, "lora_dropout": 0.0, **asked} if args.use_peft else None
+    refuse_unused(args, ["lora_target_modules"], "a new adapter")
+    fixed = {name: getattr(config, key, None) for name, key in LORA_OPTIONS.items()}
     problem = f"{args.adapter or 'the given adapter or peft_config'} has a shape of its own, which no option can change"
     refuse_changes(fixed, {name: getattr(args, name) for name in fixed if getattr(args, name)}, problem)
     return config.to_dict()
@@ -62,6 +65,8 @@ class Setup:
         self._text_only = next((item for item in questions if item.image is None and family.reads_images), None)
         self._check_text_only(args.train_vision)
         self.environment = Environment.load(family, args.adapter, [*(args.tools or []), *tools], vars(args))
+        if args.lora_target_modules:
+            _lora_targets(skeleton(family.config), args)
         self._backend = choose_backend(vars(args), family, self.environment.settings)
 
     def load(self, peft_config: PeftConfig | None) -> Backend:
@@ -109,15 +114,22 @@ def _make_trainable(model: Model, args: RunOptions, peft_config: PeftConfig | No
     if args.adapter:
         return load_adapter(model, args.adapter, is_trainable=True, **options)
     if peft_config or args.use_peft:
-        return get_peft_model(model, peft_config or _lora_config(model, args), **options)
+        config = peft_config or LoraConfig(**lora_options(args) or {}, target_modules=_lora_targets(model, args))
+        return get_peft_model(model, config, **options)
     for parameter in vision_parameters(model):
         parameter.requires_grad_(args.train_vision)
     return model
 
 
-def _lora_config(model: Model, args: RunOptions) -> LoraConfig:
-    """LoRA on every linear layer of the language model, and of the vision tower if that is trained."""
+def _lora_targets(model: Model, args: RunOptions) -> list[str]:
+    """The linear layers of the language model, and of the vision tower if that is trained; or those asked for."""
     parts = [model.get_decoder(), *(vision_modules(model).values() if args.train_vision else ())]
     layers = {module for part in parts for module in part.modules() if isinstance(module, nn.Linear)}
     names = [name for name, module in model.named_modules() if module in layers]
-    return LoraConfig(**lora_options(args) or {}, target_modules=names)
+    if args.lora_target_modules in (None, [], ["all-linear"]):
+        return names
+    endings = tuple(f".{target}" for target in args.lora_target_modules or ())
+    if missing := [end[1:] for end in endings if not any(f".{name}".endswith(end) for name in names)]:
+        kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+        raise InputError(f"lora_target_modules: {missing[0]} is none of the linear layers that are trained: {kinds}")
+    return [name for name in names if f".{name}".endswith(endings)]

@@ -9,8 +9,10 @@ from typing import Any
 
 from rtwi_train.core.errors import InputError, refuse_changes
 from rtwi_train.core.files import absolute, read_json
+from rtwi_train.core.plugins import source_digest
 from rtwi_train.core.settings import FILE_NAME as SETTINGS
 from rtwi_train.data.fingerprints import image_samples, model_digest, rows_digest
+from rtwi_train.grading.graders import GRADERS
 from rtwi_train.rollout.environment import Environment
 from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS
 from rtwi_train.training.config import RunOptions
@@ -41,7 +43,7 @@ FREE = """
     dataloader_num_workers dataloader_prefetch_factor dataloader_persistent_workers use_cpu local_rank ddp_backend
     ddp_timeout ddp_bucket_cap_mb ddp_find_unused_parameters judge_url use_vllm vllm_server_base_url vllm_server_timeout
     cache_gb compile_decoding sample_ahead vllm_mode vllm_gpu_memory_utilization vllm_max_model_length
-    vllm_enable_sleep_mode vllm_server_options
+    vllm_enable_sleep_mode vllm_server_options log_completions num_completions_to_print log_unique_prompts
 """.split()  # noqa: SIM905
 METRIC_DRIVEN = {"reduce_lr_on_plateau", "greedy"}  # schedules that cannot be replayed with other options
 _LORA_METADATA = ("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping")
@@ -63,7 +65,7 @@ def record_of(args: RunOptions, environment: Environment, data: Task | Sequence[
         "the digest of adapter": model_digest(args.adapter) if args.adapter else None,
         "data": f"{len(questions):,} rows with the digest {rows_digest(questions, turns)}",
         "the list of tools": environment.toolbox.names,
-        "the list of rewards": sorted(data.reward.weights.keys() - DEFAULT_WEIGHTS) if isinstance(data, Task) else [],
+        **(_rewards(data) if isinstance(data, Task) else {"the list of rewards": []}),
         "the number of processes": args.world_size,
         "deepspeed": args.deepspeed_plugin is not None,
         "the ZeRO stage": args.zero_stage,
@@ -107,6 +109,18 @@ def refuse_changed_run(checkpoint: Path, record: Record, args: RunOptions, steps
         refuse_changes(old, schedule, f"{checkpoint} has no step left; raise max_steps for these changes to count")
 
 
+def _rewards(task: Task) -> Record:
+    functions, grader = {**task.reward_funcs.functions, **task.reward.user_terms}, task.grader
+    weights = {f"the weight of {name}": task.reward.weights[name] for name in functions}
+    functions |= {"the grader": grader.function} if grader and grader.name not in GRADERS else {}
+    return {
+        "the list of rewards": sorted(task.reward.weights.keys() - DEFAULT_WEIGHTS),
+        "grader": grader and grader.name,
+        **weights,
+        **{f"the code of {name}": source_digest(function) for name, function in functions.items()},
+    }
+
+
 def _unrecorded_options(checkpoint: Path, state: Record) -> Record:
     """What the files of a checkpoint of the first release, which has no record, say about its run."""
     settings, config = read_json(checkpoint / SETTINGS), checkpoint / "adapter_config.json"
@@ -117,6 +131,7 @@ def _unrecorded_options(checkpoint: Path, state: Record) -> Record:
     rewards = {match[1] for entry in steps for key in entry if (match := re.fullmatch("rewards/(.+)/mean", key))}
     return {
         "the list of tools": settings.pop("tools"),
+        "grader": None,
         **settings,
         **_lora_options(lora),
         **({"model_name_or_path": lora["base_model_name_or_path"]} if lora else {}),

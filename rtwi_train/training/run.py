@@ -25,6 +25,7 @@ from rtwi_train.core.settings import save_settings
 from rtwi_train.rollout.environment import Environment
 from rtwi_train.training.checkpoints import DRAFTS, checkpoint_to_resume, keep_latest, saving
 from rtwi_train.training.config import RTWIConfig, RunOptions
+from rtwi_train.training.console import shorten_console
 from rtwi_train.training.hooks import Hook
 from rtwi_train.training.ownership import STATE, publish_save, refuse_users_files
 from rtwi_train.training.resuming import RECORD, Record, record_of, refuse_changed_run
@@ -49,6 +50,7 @@ class Run(Trainer):
         self._current_options = _CurrentOptions(self)
         self.add_callback(self._current_options)
         self.add_callback(_Saves(self))
+        shorten_console(self)
 
     @property
     def can_resume_here(self) -> bool:
@@ -163,7 +165,8 @@ class Run(Trainer):
     def _write_model(self, folder: Path) -> None:
         super().save_model(str(folder), _internal_call=True)
         if self.args.should_save:
-            save_settings(folder, self.environment.settings, self.environment.toolbox.names)
+            grader = self.task.grader if isinstance(self.args, RTWIConfig) else None
+            save_settings(folder, self.environment.settings, self.environment.toolbox.names, grader and grader.name)
             for hook in self.hooks:
                 hook.on_write(folder)
 
@@ -183,14 +186,23 @@ class Run(Trainer):
         self._check_weights()
         with saving(folder, self.args.should_save) as drafts:
             Trainer._save_checkpoint(self, model, trial)
+            if self.state.best_global_step == step:  # transformers noted the draft's path
+                self.state.best_model_checkpoint = str(folder / f"checkpoint-{step}")
             if self.args.should_save:
+                self.state.save_to_json(str(drafts / f"checkpoint-{step}" / STATE))
                 write_json(drafts / f"checkpoint-{step}" / RECORD, self._run_record)
         self._saved_step = step
         if self.args.push_to_hub and self.args.hub_strategy != "end":
             self.save_model(_internal_call=True)  # the push copies the same files there, unchecked
             Trainer._push_from_checkpoint(self, str(folder / f"checkpoint-{step}"))
         if self.args.should_save and (self.args.save_total_limit or 0) > 0:
-            keep_latest(folder, self.args.save_total_limit)
+            keep_latest(folder, self.args.save_total_limit, self.state.best_global_step)
+
+    def _determine_best_metric(self, metrics: dict[str, float], trial: object) -> bool:
+        """The best step is saved even if no save is due, or there would be nothing to load at the end."""
+        is_best: bool = super()._determine_best_metric(metrics, trial)
+        self.control.should_save |= is_best and self.args.load_best_model_at_end
+        return is_best
 
     def _get_output_dir(self, trial: object) -> str:
         """Where transformers writes a checkpoint."""

@@ -4,24 +4,37 @@ import random
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import accumulate
+
+from transformers import TrainerState
 
 from rtwi_train.backends import ranks
+from rtwi_train.backends.sampling import MEASURES
 from rtwi_train.core.errors import InputError
-from rtwi_train.core.plugins import named_functions
+from rtwi_train.core.plugins import Function, named_functions
 from rtwi_train.core.question import Question
 from rtwi_train.core.trace import Trace
 from rtwi_train.data import DataSource, Origin, load_questions
-from rtwi_train.grading.judge import judge_for
+from rtwi_train.grading.graders import grader_for
+from rtwi_train.grading.judge import NO_JUDGE, judge_for
 from rtwi_train.rollout.environment import Environment
-from rtwi_train.rollout.episode import Group
+from rtwi_train.rollout.episode import Episode, Group
 from rtwi_train.rollout.sampler import Sampler, paper_sampling
 from rtwi_train.rtwi.rewards import Reward, Term
 from rtwi_train.training.config import RTWIConfig
 from rtwi_train.training.preparing import training_questions
+from rtwi_train.training.reward_funcs import RewardFuncs
 
 
 class Task:
-    def __init__(self, args: RTWIConfig, data: DataSource | None, reward_terms: Iterable[str | Term]) -> None:
+    def __init__(
+        self,
+        args: RTWIConfig,
+        data: DataSource | None,
+        reward_terms: Iterable[str | Term],
+        reward_funcs: Iterable[str | Function] = (),
+        model: str | None = None,
+    ) -> None:
         self._args, self.questions = args, training_questions(args, data)
         if len(self.questions) < (needed := args.generation_batch_size // args.num_generations):
             raise InputError(
@@ -31,13 +44,40 @@ class Task:
         self.origin = Origin.of(args.data if data is None else data, args.columns or ())
         held_out = args.eval_data and load_questions(args.eval_data, args.eval_columns or (), args.skip_bad_rows)
         self.eval_questions: list[Question] = (held_out or [])[: args.eval_limit]
-        self.reward = _reward(args, reward_terms)
-        self.judge = judge_for(self.questions + self.eval_questions, args.judge_url, args.judge_model, "--judge_")
+        terms = named_functions([*(args.reward_terms or []), *reward_terms], taken=args.term_weights)
+        funcs = [*(args.reward_funcs or []), *reward_funcs]
+        self.reward_funcs = RewardFuncs(funcs, [*args.term_weights, *terms], self.questions)
+        weights = _weights(args, [*self.reward_funcs.functions, *terms])
+        self.reward = Reward(weights, args.shaping, args.reliability_k, terms, args.scale_rewards == "group")
+        asked = self.questions + self.eval_questions
+        self.grader = grader_for(args.grader, [args.adapter or model or args.model_name_or_path], args.judge_url)
+        if self.grader:
+            self.grader.check(asked)
+        self.judge = judge_for(asked, NO_JUDGE if self.grader else args.judge_url, args.judge_model, "--judge_")
 
     def grade(self, groups: list[Group]) -> None:
-        """Ask the judge about what rules cannot grade."""
-        if self.judge:
-            self.judge.grade(episode.trace for group in groups for episode in group)
+        """Ask the grader, or else the judge about what rules cannot grade."""
+        if grader := self.grader or self.judge:
+            grader.grade(episode.trace for group in groups for episode in group)
+
+    def pay(self, groups: list[Group], reward: Reward, environment: Environment, state: TrainerState) -> None:
+        """Give each graded trace its reward and its advantage."""
+        values = self.reward_funcs([episode.trace for group in groups for episode in group], environment, state)
+        for group, end in zip(groups, accumulate(map(len, groups)), strict=True):
+            of_group = {name: of_all[end - len(group) : end] for name, of_all in values.items()}
+            reward.assign([episode.trace for episode in group], of_group)
+
+    def try_rewards(self, episode: Episode, environment: Environment) -> str:
+        """For a dry run: calls the grader and every reward on a group of copies of a scripted episode."""
+        trace = episode.trace
+        for name in MEASURES:  # no model has measured its tokens
+            setattr(trace, name, [0.0] * len(trace.token_ids))
+        self.grade([[episode]])
+        self.pay([[episode] * self._args.num_generations], self.reward, environment, TrainerState(max_steps=1))
+        names = ["correctness", *self.reward_funcs.functions, *self.reward.user_terms]
+        return "The scripted trace's rewards: " + ", ".join(
+            f"{name} {(trace.rewards or {}).get(name)}" for name in names
+        )
 
     def refill(
         self, groups: list[Group], asked: list[Question], roll_out: Callable[[list[Question]], list[Group]]
@@ -73,13 +113,12 @@ def report_skip(error: InputError) -> None:
     print(f"Skipping {error}", file=sys.stderr)
 
 
-def _reward(args: RTWIConfig, given: Iterable[str | Term]) -> Reward:
-    terms = named_functions([*(args.reward_terms or []), *given], taken=args.term_weights)
-    weights = [1.0] * len(terms) if args.reward_weights is None else args.reward_weights
-    if len(weights) != len(terms):
+def _weights(args: RTWIConfig, names: list[str]) -> dict[str, float]:
+    """Those of the built-in terms, and of the user's rewards of these names."""
+    weights = [1.0] * len(names) if args.reward_weights is None else args.reward_weights
+    if len(weights) != len(names):
         raise InputError(
-            f"reward_weights has {len(weights)} entries for {len(terms)} reward_terms. "
+            f"reward_weights has {len(weights)} entries for {len(names)} reward_terms and reward_funcs. "
             "The built-in terms have options of their own, such as mining_weight"
         )
-    all_weights = {**args.term_weights, **dict(zip(terms, map(float, weights), strict=True))}
-    return Reward(all_weights, args.shaping, args.reliability_k, terms, args.scale_rewards == "group")
+    return {**args.term_weights, **dict(zip(names, map(float, weights), strict=True))}

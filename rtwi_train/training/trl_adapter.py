@@ -5,7 +5,7 @@ tests/training/test_contracts.py pins down the private parts that this relies on
 
 import math
 import time
-from collections import defaultdict, deque
+from collections import ChainMap, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import islice
@@ -21,8 +21,10 @@ from trl.distributed import DistributedBackend
 from trl.models import unwrap_model_for_generation
 from trl.trainer.utils import use_adapter
 
+from rtwi_train.backends import ranks
 from rtwi_train.backends.base import Backend
 from rtwi_train.core.question import Question
+from rtwi_train.core.trace import Trace
 from rtwi_train.models.device import no_hub_kernels
 from rtwi_train.models.parts import is_sharded
 from rtwi_train.rollout.environment import Environment
@@ -31,6 +33,7 @@ from rtwi_train.training.config import RTWIConfig
 from rtwi_train.training.monitor import describe_pass
 from rtwi_train.training.passes import Pass
 from rtwi_train.training.preparing import Optimizers
+from rtwi_train.training.reward_funcs import Extras
 from rtwi_train.training.run import Run
 
 LossInputs = dict[str, Any]  # what trl's loss reads, for one pass. Its tensors are [traces] or [traces, tokens]
@@ -117,10 +120,34 @@ class TrlAdapter(Run, GRPOTrainer):
     def record(self, metrics: Mapping[str, float]) -> None:
         """The next log entry has each one's mean since the last, and the running total of `num_tokens`."""
         for name, value in metrics.items():
-            self._metrics["train"][name].append(value)
+            if not math.isnan(value):  # trl would log None, which TensorBoard warns about
+                self._metrics["train"][name].append(value)
         if "num_tokens" in metrics:
             self.state.num_input_tokens_seen += int(metrics["num_tokens"])
             self._metrics["train"]["num_tokens"] = [self.state.num_input_tokens_seen]
+
+    def record_completions(self, traces: list[Trace], extras: Extras) -> None:
+        """All ranks' traces of a batch, for the table that trl prints and saves with `log_completions`."""
+        rows = [
+            (
+                trace.asked.text,
+                "\n".join(turn.text for turn in trace.turns),
+                trace.scoring,
+                extras[trace.qid, trace.idx],
+            )
+            for trace in traces
+        ]
+        if not (rows := [row for of_rank in ranks.gather(rows) for row in of_rank]):
+            return
+        prompts, texts, scorings, more = zip(*rows, strict=True)
+        rewards = [scoring.rewards or {} for scoring in scorings]
+        self._logs |= {
+            "prompt": list(prompts),
+            "completion": list(texts),
+            "advantages": [scoring.advantage for scoring in scorings],
+            "rewards": {name: [row.get(name, math.nan) for row in rewards] for name in ChainMap(*rewards)},
+            "extra": {name: [row.get(name) for row in more] for name in ChainMap(*more)},
+        }
 
     def log_now(self, metrics: Mapping[str, float]) -> None:
         """An entry of its own, without the training metrics that trl would add."""

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rtwi_train import grade
 from rtwi_train.core.question import Question
-from rtwi_train.grading import extract_answer, is_correct, is_correct_ignoring_format, needs_judge, rules_can_grade
+from rtwi_train.grading import credit_ignoring_format, extract_answer, is_correct, needs_judge, rules_can_grade
 from traces import make_trace
 
 COLOURS = ["Red", "Dark blue", "3", "None"]
@@ -195,14 +195,14 @@ def ending_with(text, **fields):
 )
 def test_a_plain_answer_counts_only_where_format_is_ignored(text, right):
     trace = ending_with(text, options=COLOURS)
-    assert (is_correct(trace), is_correct_ignoring_format(trace)) == (False, right)
+    assert (is_correct(trace), credit_ignoring_format(trace)) == (False, right)
 
 
 def test_ignoring_format_rescues_neither_a_cut_off_trace_nor_a_wrong_box():
-    assert not is_correct_ignoring_format(ending_with("The answer is A.", stop_reason="token_limit"))
+    assert not credit_ignoring_format(ending_with("The answer is A.", stop_reason="token_limit"))
     boxed = make_trace([0.1], answer="B")
     boxed.turns[-1].text = r"\boxed{B} The answer is A."
-    assert not is_correct_ignoring_format(boxed)
+    assert not credit_ignoring_format(boxed)
 
 
 def test_free_text_needs_a_judge_and_short_answers_do_not():

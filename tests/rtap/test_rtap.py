@@ -108,7 +108,8 @@ def test_listing_the_options_pays_no_more_than_one_guess(environment, rate):
     def expected(letters, correctness_alone=False):
         traces = [play(environment, cycles(letters), truth, training=True).trace for truth in "ABCD"]
         rewards = [
-            reward_of(each, [rate(n, cycle.right) for n, cycle in enumerate(cycles_of(each))]) for each in traces
+            reward_of(each, [rate(n, cycle.answer == each.ground_truth) for n, cycle in enumerate(cycles_of(each))])
+            for each in traces
         ]
         return sum(each.rewards["correctness"] for each in traces) / 4 if correctness_alone else sum(rewards) / 4
 
@@ -181,7 +182,7 @@ def test_demonstrations_have_up_to_three_cycles_and_end_right(folders):
     traces = [episode.trace for episode in Demonstrations(environment, [Script(each) for each in asked])]
     assert {trace.cycles for trace in traces} == {1, 2, 3} and {trace.answer for trace in traces} == {"A"}
     assert [count_oops(trace) for trace in traces] == [
-        sum(not each.right for each in cycles_of(trace)) for trace in traces
+        sum(each.answer != trace.ground_truth for each in cycles_of(trace)) for trace in traces
     ]
 
 

@@ -77,7 +77,8 @@ def _trace(group: Group, ballot: Ballot, vote: Vote | None) -> dict[str, Any]:
     shades = (np.array(trace.entropy) * (9.99 / MAX_ENTROPY)).clip(0, 9).astype(np.uint8) + ord("0")
     turns = [{"shades": shades[first : last + 1].tobytes().decode()} for first, last in trace.turn_boundaries]
     fate = vote and ("voted" if ballot in vote.kept else vote.dropped.get(trace.idx, "not needed"))
-    scores = zip(SCORES, group.scores(ballot), strict=True)
+    scores = [*zip(SCORES, group.scores(ballot), strict=True)]
+    scores += [] if trace.credit is None else [("credit", trace.credit)]
     return {
         "idx": trace.idx,
         "answer": trace.answer,

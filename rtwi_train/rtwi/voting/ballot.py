@@ -48,6 +48,10 @@ class Ballot:
     def correct(self) -> bool | None:
         return is_correct(self.trace)
 
+    @property
+    def credit(self) -> float | None:
+        return self.correct if self.trace.credit is None else self.trace.credit
+
     def per_token(self, name: str) -> np.ndarray:
         try:
             values = np.array(getattr(self.trace, name), dtype=np.float64)
