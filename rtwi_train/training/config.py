@@ -106,7 +106,7 @@ class RunOptions(_SettingOverrides, TrainingArguments):
 
     def __getstate__(self) -> dict[str, Any]:
         """Every checkpoint holds a pickle of the config, which must hold neither a key nor the user's own objects."""
-        return _named(vars(self)) | {"hub_token": None}
+        return _named({**vars(self)}) | {"hub_token": None}
 
     def to_dict(self) -> dict[str, Any]:
         """Loggers such as TensorBoard write this as JSON."""

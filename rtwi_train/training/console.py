@@ -4,8 +4,10 @@ from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
-SHOWN = ("loss", "reward", "rewards/correctness/mean", "tools/rate", "completions/mean_length", "kl", "grad_norm")
-SHOWN += ("step_time", "epoch", "eval_pass@1", "eval_majority", "eval_rtwi", "eval_format_rate", "eval_loss")
+SHOWN = (
+    *("loss", "reward", "rewards/correctness/mean", "tools/rate", "completions/mean_length", "kl", "grad_norm"),
+    *("step_time", "eval_pass@1", "eval_majority", "eval_rtwi", "eval_format_rate", "eval_loss", "epoch"),
+)
 
 
 def shorten_console(trainer: Trainer) -> None:

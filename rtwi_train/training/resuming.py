@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from rtwi_train.core.errors import InputError, refuse_changes
 from rtwi_train.core.files import absolute, read_json
-from rtwi_train.core.plugins import source_digest
+from rtwi_train.core.plugins import Function, source_digest
 from rtwi_train.core.settings import FILE_NAME as SETTINGS
 from rtwi_train.data.fingerprints import image_samples, model_digest, rows_digest
 from rtwi_train.grading.graders import GRADERS
@@ -93,6 +94,9 @@ def refuse_changed_run(checkpoint: Path, record: Record, args: RunOptions, steps
     for name in ("model_name_or_path", "adapter"):  # the same weights may have moved
         if (digest := old.get(f"the digest of {name}")) and digest == new[f"the digest of {name}"]:
             del new[name]
+    for name in [name for name in new if name.startswith("the code of ")]:  # a fault in it may have stopped the run
+        if (digest := new.pop(name)) != old.get(name, digest):
+            print(f"Note: {name} has changed since {checkpoint}. Later steps use the new code.", file=sys.stderr)
     schedule = {name: new.pop(name) for name in SCHEDULE if name in new}
     if METRIC_DRIVEN & {old.get("lr_scheduler_type"), schedule["lr_scheduler_type"]}:
         new |= schedule
@@ -110,7 +114,8 @@ def refuse_changed_run(checkpoint: Path, record: Record, args: RunOptions, steps
 
 
 def _rewards(task: Task) -> Record:
-    functions, grader = {**task.reward_funcs.functions, **task.reward.user_terms}, task.grader
+    functions: dict[str, Function] = {**task.reward_funcs.functions, **task.reward.user_terms}
+    grader = task.grader
     weights = {f"the weight of {name}": task.reward.weights[name] for name in functions}
     functions |= {"the grader": grader.function} if grader and grader.name not in GRADERS else {}
     return {

@@ -19,17 +19,20 @@ def test_the_examples_run(folders, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in ("a.png", "b.png"):
         tiny.noise(96, 64).save(name)
-    for name, rows in re.findall(r"`(\w+\.jsonl)`[^`]*```json\n(.*?)```", PAGE, re.DOTALL):
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, rows in re.findall(r"`(\w+\.(?:jsonl|py))`[^`]*```\w+\n(.*?)```", PAGE, re.DOTALL):
         Path(name).write_text(rows)
-    for command in re.findall(r"^rtwi (.*)$", PAGE, re.MULTILINE):
+    for command in re.findall(r"^rtwi (.*)$", PAGE.replace("\\\n", ""), re.MULTILINE):
         with pytest.raises(SystemExit, match=r"^0?$") if "--dry-run" in command else nullcontext():
-            main(shlex.split(command.replace("Qwen/Qwen3-VL-2B-Instruct", folders["qwen"])))
+            main(shlex.split(command.replace("Qwen/Qwen3-VL-2B-Instruct", folders["qwen"]), comments=True))
     printed = capsys.readouterr()
     layouts = ["trl", "verl", "ms-swift or LLaMA-Factory", "LLaVA or ShareGPT"]
     assert re.findall("Layout: (.*),", printed.out) == layouts
     assert "You read receipts." in printed.out and "All checks passed" in printed.out
     assert "1 from written turns, 1 from the answer alone" in printed.err
     assert Path("runs/sft/adapter_config.json").exists()
+    assert "rewards/verl_score/mean" in Path("runs/anls/trainer_state.json").read_text()
+    assert "mean credit from the grader anls" in printed.out
 
 
 @pytest.mark.slow

@@ -16,7 +16,6 @@ import tiny
 from rtwi_train import InputError, RTWIConfig
 from rtwi_train.cli import main
 from rtwi_train.core.trace_files import read_traces
-from rtwi_train.rtap.cycles import cycles_of
 
 PLAIN_GRPO = {"correctness_weight": 0, "shaping": "none"}
 
@@ -54,7 +53,7 @@ def test_a_function_gets_what_trl_gives_and_a_term_sees_the_row(folders, tmp_pat
     assert (given["shop"], given["solution"]) == (["q0"] * 4 + [None] * 4, ["A"] * 8)
     assert given["images"][0][0].tobytes() == first.image.tobytes() and given["trainer_state"] is trainer.state
     for trace in traces:
-        assert trace.rewards["_SoftOverlongPunishment"] == pytest.approx(-min(len(trace.token_ids) / 20, 1))
+        assert trace.rewards["soft_overlong_punishment_reward"] == pytest.approx(-min(len(trace.token_ids) / 20, 1))
         assert trace.rewards["has_shop"] == (trace.qid == "q0")
 
 
@@ -65,7 +64,7 @@ def test_a_prompt_that_is_text_gets_completions_that_are_text(folders, tmp_path)
         assert prompts[0] == "What is 0?"
         return [len(completion) for completion in completions]
 
-    assert rolled_out(trainer_with(folders["qwen"], tmp_path, length, rows))[0].rewards["length"] == len("\\boxed{A}")
+    assert rolled_out(trainer_with(folders["text"], tmp_path, length, rows))[0].rewards["length"] == len("\\boxed{A}")
 
 
 def test_async_functions_run_side_by_side_and_none_does_not_apply(folders, tmp_path):
@@ -155,10 +154,12 @@ def test_the_best_step_is_saved_kept_and_loaded(folders, tmp_path, monkeypatch):
 
 
 def test_rtap_cuts_after_what_the_grader_accepts(folders, tmp_path):
-    trainer = tiny.rtap_trainer(folders["qwen"], tmp_path, confidence="reliability", confidence_pretraining_steps=100,
-                                grader=lambda answer, question: float(answer == "B"))  # fmt: skip
-    cut = [trace for trace in rolled_out(trainer) if trace.stop_reason == "aborted"]
-    assert cut and {[*cycles_of(trace)][-1].answer for trace in cut} == {"B"}
+    trainer = tiny.rtap_trainer(folders["qwen"], tmp_path, grader=lambda answer, question: float(answer == "B"))
+    environment = trainer.sampler.environment
+    [group] = tiny.begin(environment, tiny.questions(1), 2)
+    for episode, letter in zip(group, "AB", strict=True):
+        tiny.say(episode, environment.family, f"\\boxed{{{letter}}}<again>")
+    assert [episode.trace.stop_reason for episode in group] == [None, "aborted"]
 
 
 OWN_CODE = """
@@ -171,7 +172,7 @@ def paid(completions, **kwargs):
 
 
 @pytest.mark.slow
-def test_a_full_run_with_own_code_is_resumed_and_evaluated_only_with_that_code(learner, tmp_path, monkeypatch, capsys):
+def test_a_full_run_with_own_code_notices_changes_on_resuming_and_evaluating(learner, tmp_path, monkeypatch, capsys):
     def refusal(*command):
         with pytest.raises(SystemExit):
             main(list(command))
@@ -208,5 +209,8 @@ def test_a_full_run_with_own_code_is_resumed_and_evaluated_only_with_that_code(l
     assert "grader was 'own_rewards:graded' and is now 'anls'" in refusal(*evaluate, "--grader", "anls")
     Path("own_rewards.py").write_text(OWN_CODE.replace("0.25", "0.125").replace("len(", "-len("))
     assert "the grader's code was" in refusal(*evaluate, *own)
-    error = refusal(*resume, *own, "--dry_run")
-    assert "the code of paid was" in error and "the code of the grader was" in error
+    notes = refusal(*resume, *own, "--dry_run")
+    assert "the code of paid has changed" in notes and "the code of the grader has changed" in notes
+    assert "error" not in notes and "reward_funcs was" in refusal(
+        *resume, *own, "--reward_funcs", "trl.rewards:accuracy_reward"
+    )
