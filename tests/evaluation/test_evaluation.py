@@ -204,7 +204,7 @@ def test_every_checkpoint_is_evaluated_on_one_copy_of_the_base(command, learner,
 @pytest.mark.parametrize(("name", "expected"), [("qwen", (1.0, 0, 1.0)), ("thinking", (0.6, 20, 0.95))])
 def test_sampling_follows_the_paper_for_each_model_type(folders, monkeypatch, name, expected):
     used, draw = set(), local.draw
-    monkeypatch.setattr(local, "draw", lambda logits, sampling, ban: used.add(sampling) or draw(logits, sampling, ban))
+    monkeypatch.setattr(local, "draw", lambda logits, options, *rest: used.add(options) or draw(logits, options, *rest))
     Reasoner(folders[name], budget=1, max_turn_tokens=2).ask(tiny.noise(64, 64), "What?")
     assert [tuple(vars(each).values()) for each in used] == [expected]
 

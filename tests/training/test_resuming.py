@@ -167,7 +167,7 @@ def test_other_ranks_and_another_peft_config_are_refused(run):
     with pytest.raises(InputError, match=r"\): the number of processes was 1 and is now 2$"):
         describe_run(run(), 2)
     config = LoraConfig(r=16, lora_alpha=32, target_modules=["q_proj"], use_rslora=True)
-    with pytest.raises(InputError, match=r"target_modules was .*q_proj.*use_rslora was False and is now True"):
+    with pytest.raises(InputError, match=r"use_rslora was False and is now True.*target_modules was .*q_proj"):
         RTWITrainer(args=run(), peft_config=config).train()
 
 

@@ -120,7 +120,7 @@ def test_from_cold_start_to_vote(project, folder, capsys):
     for name in summary:
         plain = AutoModelForImageTextToText.from_pretrained(folder)
         plain = plain if name == "base" else PeftModel.from_pretrained(plain, name)
-        trace = next(trace for trace in traces if trace.model == name)
+        trace = next(trace for trace in traces if (trace.model, trace.qid) == (name, "q0"))
         [[episode]] = tiny.begin(environment, tiny.questions(1), 1)
         episode.suffix.ids, episode.sampled = trace.token_ids[:1], [0]
         logps = tiny.plain_logits(plain, environment.family.processor, episode)[0].log_softmax(-1)
