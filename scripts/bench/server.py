@@ -46,6 +46,7 @@ def serving(python: str, model: str, dtype: str, max_length: int) -> Iterator[st
         *(python, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--dtype", dtype),
         *("--host", "127.0.0.1", "--port", str(port), "--max-model-len", str(max_length)),
         *("--enable-scale-out", "--enable-prefix-caching"),
+        *("--max-num-batched-tokens", str(max(max_length, 8192))),  # which also limits an image's tokens
         *("--limit-mm-per-prompt", '{"video": 0}', "--mm-processor-kwargs", '{"do_resize": false}'),
         *(("--gpu-memory-utilization", str(MEMORY_SHARE)) if on_gpu else ("--enforce-eager",)),
     ]
