@@ -56,6 +56,12 @@ class Question:
         return [self.answer, *self.other_answers]
 
     @property
+    def named_columns(self) -> dict[str, object]:
+        """Its fields, under the names by which code that was written for trl asks for them."""
+        fields = {name: getattr(self, name) for name in ("id", "question", "answer", "answers", "options", "category")}
+        return {**fields, "problem": self.question, "solution": self.answer}
+
+    @property
     def text(self) -> str:
         """What the model reads: the question, then one lettered line for each option."""
         lines = (f"{letter}. {option}" for letter, option in lettered(self.options).items())

@@ -6,21 +6,23 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import json_object, read_json, replacing
 from rtwi_train.core.options import check, option
+from rtwi_train.core.question import ZOOM_TOOL
 
 Options = TypeVar("Options", bound=Any)
 
 FILE_NAME = "rtwi_settings.json"
-FORMAT_VERSION = 2  # 1 had no cycles
+FORMAT_VERSION = 3  # 1 had no cycles, and 2 no zoom or tool_timeout
 DTYPES = ("float32", "bfloat16", "float16")
 CONTROLS = NO_TOOL, CROP_WITHHELD = "no-tool", "crop-withheld"
 
+ZOOM_ADVICE = "When a detail is too small to see, zoom in on it first. "
 SYSTEM_PROMPT = (
-    "Answer the question about the image. When a detail is too small to see, zoom in on it first. "
+    f"Answer the question about the image. {ZOOM_ADVICE}"
     "End with the answer alone inside \\boxed{}; if there are options, give the letter."
 )
 
@@ -38,6 +40,8 @@ class Settings:
     max_completion_length: PositiveInt = option(8192, "Tokens after the prompt, observations included.")
     max_cycles: PositiveInt = option(1, "Think-answer cycles that a trace may ask for.")
     min_cycles: PositiveInt = option(1, "Cycles that a trace is prompted through, whether it asks or not.")
+    zoom: bool = option(True, "Offer the built-in zoom tool.")
+    tool_timeout: PositiveFloat = option(60.0, "Seconds that a call of one of your own tools may take.")
 
     def __post_init__(self) -> None:
         check(self)
@@ -63,10 +67,11 @@ def load_settings(*sources: str | None, tool_names: list[str], default: Settings
         return default or Settings()
     stored = read_json(path)
     try:
-        if stored.pop("version", None) not in (1, FORMAT_VERSION):
+        if stored.pop("version", None) not in range(1, FORMAT_VERSION + 1):
             raise ValueError("this release does not know its version; upgrade rtwi-train")
         # Only names are stored, so that loading an adapter never imports code.
-        if missing := [name for name in stored.pop("tools", []) if name not in tool_names]:
+        available = [*tool_names, ZOOM_TOOL] if stored.get("zoom", True) else tool_names
+        if missing := [name for name in stored.pop("tools", []) if name not in available]:
             raise ValueError(f"trained with the tool {missing[0]}; pass it again with --tools module:{missing[0]}")
         stored.pop("grader", None)
         return Settings(**stored)

@@ -24,6 +24,7 @@ class Turn:
     errors: list[str] = field(default_factory=list)
     other_images: int = 0  # that came back and are no crop of the question's images
     box_images: list[int] = field(default_factory=list)  # which of those each box is on. Empty: all on the first
+    results: list[str | None] = field(default_factory=list)  # with the user's tools: texts, and None for an image
 
     @property
     def crops(self) -> list[tuple[int, ...]]:
@@ -88,6 +89,7 @@ class Trace:
     vocab_logprob: list[float] = field(default_factory=list)  # mean over the whole vocabulary
     provenance: Provenance = field(default_factory=Provenance)
     scoring: Scoring = field(default_factory=Scoring)
+    reset_text: str = ""  # what the user's tool class added to the prompt
 
     # Every field of a trace file can be read by its name.
     qid = _From[str | int]("asked.id")  # the RTWI authors' files have numbers

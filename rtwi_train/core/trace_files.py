@@ -53,7 +53,7 @@ def write_traces(file: TextIO, traces: Iterable[Trace]) -> None:
 
 def _turn_fields(turn: Turn) -> dict[str, object]:
     """Earlier releases refuse a turn with a field that they do not know."""
-    return {name: value for name, value in vars(turn).items() if value or name != "box_images"}
+    return {name: value for name, value in vars(turn).items() if value or name not in ("box_images", "results")}
 
 
 def save_traces(path: Path, traces: Iterable[Trace]) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 from jinja2 import TemplateError
@@ -10,8 +10,8 @@ from PIL import Image
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.plugins import Function
-from rtwi_train.core.question import IMAGE_MARKER, Question
-from rtwi_train.core.settings import CROP_WITHHELD, NO_TOOL, Settings, load_settings, overridden
+from rtwi_train.core.question import IMAGE_MARKER, ZOOM_TOOL, Question
+from rtwi_train.core.settings import CROP_WITHHELD, NO_TOOL, ZOOM_ADVICE, Settings, load_settings, overridden
 from rtwi_train.data.images import question_image
 from rtwi_train.models.families.base import Family, Shape
 from rtwi_train.models.segment import Picture, Segment
@@ -39,23 +39,32 @@ class Environment:
     ) -> "Environment":
         """With the settings saved beside the adapter or the model, or else the `untrained` ones; then `overrides`."""
         toolbox = Toolbox(tools, family.boxes_in_pixels)
+        if (toolbox.user_tools or toolbox.pool) and not family.reads_images:
+            raise InputError(f"a {family.name} model makes no calls, so its tools would be ignored")
+        if overrides.get("zoom") and not toolbox.has_zoom:
+            raise InputError(f"zoom asks for the built-in {ZOOM_TOOL}, and one of the tools has that name")
         default = overridden(Settings(system_prompt=family.system_prompt), untrained or {})
-        saved = load_settings(adapter, family.config.name_or_path, tool_names=toolbox.names, default=default)
+        saved = load_settings(adapter, family.config.name_or_path, tool_names=[*toolbox.user_tools], default=default)
         settings = overridden(saved, overrides)
+        toolbox.has_zoom &= settings.zoom
+        settings = replace(settings, zoom=toolbox.has_zoom)
         return cls(family, settings, toolbox, dialogue_for(settings))
 
     def open_image(self, question: Question, index: int = 0) -> "SourceImage | None":
         """One of the question's images; None if it has none."""
         return SourceImage(self, question_image(question, index)) if question.images else None
 
-    def prompt(self, question: Question, opened: "Sequence[SourceImage | None]" = ()) -> "Prompt":
-        """`opened` holds the question's images, where they are open already."""
+    def prompt(self, question: Question, opened: "Sequence[SourceImage | None]" = (), added: str = "") -> "Prompt":
+        """`opened` holds the question's images, where they are open already. `added` ends the last message."""
         known = enumerate(opened or [None] * len(question.images))
         sources = [source or SourceImage(self, question_image(question, index)) for index, source in known]
         turns = [(role, list(filter(None, re.split(f"({IMAGE_MARKER})", text)))) for role, text in question.turns]
+        turns[-1][1].extend(filter(None, [added]))
         turns.sort(key=lambda turn: turn[0] != "system")
         try:
             question.check_markers()
+            if added == IMAGE_MARKER:
+                raise ValueError(f"the tools' reset returned {IMAGE_MARKER}, which would place an image")
             template = self._template(tuple((role, tuple(map(_edges, parts))) for role, parts in turns))
         except (ValueError, TemplateError) as error:
             raise InputError(f"question {question.id!r}: {error}") from None
@@ -81,6 +90,8 @@ class Environment:
 
     def _render(self, shape: Shape) -> str:
         system, describe = self.settings.system_prompt, self.settings.describe_tools
+        if system == self.family.system_prompt and ZOOM_TOOL not in self.toolbox.names:
+            system = system.replace(ZOOM_ADVICE, "")
         if describe and self.dialogue.instruction:
             system = f"{system} {self.dialogue.instruction}".lstrip()
         several = sum(parts.count(None) for _, parts in shape) > 1
@@ -101,6 +112,13 @@ class Prompt:
     question: Question
     tokens: Segment
     sources: "list[SourceImage]"
+    _extended: dict[str, Segment] = field(default_factory=dict)
+
+    def tokens_with(self, added: str) -> Segment:
+        """With a text at the end of the last message. Episodes that add the same text share the result."""
+        if added and added not in self._extended:
+            self._extended.setdefault(added, self.environment.prompt(self.question, self.sources, added).tokens)
+        return self._extended.get(added, self.tokens)
 
 
 class SourceImage:

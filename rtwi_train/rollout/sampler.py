@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -13,6 +14,11 @@ from rtwi_train.rollout.environment import Environment, Prompt
 from rtwi_train.rollout.episode import Episode, Group
 from rtwi_train.rollout.plans import Plan
 from rtwi_train.rollout.prefetch import Skip, prefetched
+from rtwi_train.rollout.threads import THREADS
+from rtwi_train.rollout.tools import Result
+
+# How long sampling waits for tools that have just started. A trace that misses this is read again by a local engine.
+GRACE_SECONDS = 0.02
 
 
 def paper_sampling(family: Family) -> Sampling:
@@ -51,6 +57,8 @@ class Sampler:
         fresh = (_Job(prompt, new_plan() if new_plan else Plan(wave)) for prompt in prompts)
         waiting = deque[tuple[Episode, _Job]]()  # for a place in the engine
         running: dict[Request, tuple[Episode, _Job]] = {}
+        with_tools: dict[Future[list[Result] | None], tuple[Episode, _Job]] = {}  # waiting for the user's code
+        toolbox = self.environment.toolbox
 
         def next_wave(job: _Job) -> None:
             """It goes first, while the engine still holds its prompt."""
@@ -58,28 +66,51 @@ class Sampler:
             job.wave = [Episode(job.prompt, first + n) for n in range(min(job.plan.wanted(), wave))]
             waiting.extendleft((episode, job) for episode in reversed(job.wave))
 
-        def submit(episode: Episode, job: _Job) -> None:
-            request = episode.request(job.plan.watch())
-            running[request] = episode, job
-            engine.submit(request)
+        def go_on(episode: Episode, job: _Job) -> Iterator[Group]:
+            """Submits the trace's next turn. If it has none, this may finish its question."""
+            if not episode.trace.stop_reason:
+                request = episode.request(job.plan.watch())
+                running[request] = episode, job
+                engine.submit(request)
+            elif all(member.trace.stop_reason for member in job.wave):
+                job.plan.commit(job.wave)
+                if job.plan.wanted():
+                    next_wave(job)
+                else:
+                    yield job.plan.episodes
 
         with closing(engine), closing(prompts):
+            started: list[Future[list[Result] | None]] = []  # since the engine last ran
             while True:
-                while engine.room > 0:
+                while engine.room > len(with_tools):  # a trace keeps its place while its tools run
                     if not waiting and (job := next(fresh, None)):
                         next_wave(job)
                     if not waiting:
                         break
-                    submit(*waiting.popleft())
-                if not running:
+                    episode, job = waiting.popleft()
+                    if toolbox.pool:
+                        started.append(THREADS.submit(episode.reset_tools))
+                        with_tools[started[-1]] = episode, job
+                    else:
+                        yield from go_on(episode, job)
+                if not running and not with_tools:
                     return
-                for request in engine.collect():
+                wait(started, GRACE_SECONDS)
+                started.clear()
+                if not running:
+                    wait(with_tools, return_when=FIRST_COMPLETED)
+                for future in [future for future in with_tools if future.done()]:
+                    episode, job = with_tools.pop(future)
+                    if results := future.result():
+                        episode.observe(results)
+                    yield from go_on(episode, job)
+                for request in engine.collect() if running else ():
                     episode, job = running.pop(request)
-                    if episode.take_turn(request.sample) is not None:
-                        submit(episode, job)
-                    elif all(member.trace.stop_reason for member in job.wave):
-                        job.plan.commit(job.wave)
-                        if job.plan.wanted():
-                            next_wave(job)
-                        else:
-                            yield job.plan.episodes
+                    calls = episode.begin_turn(request.sample)
+                    if any(map(toolbox.is_users, calls)):
+                        started.append(THREADS.submit(episode.run_calls, calls))
+                        with_tools[started[-1]] = episode, job
+                        continue
+                    if calls:
+                        episode.observe(episode.run_calls(calls))
+                    yield from go_on(episode, job)

@@ -1,12 +1,10 @@
 """Describing tools to the model, and running its calls."""
 
-import asyncio
 import inspect
 import json
 import logging
 from collections.abc import Iterable, Iterator
-from functools import cache
-from threading import Thread
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +13,11 @@ from transformers.utils import DocstringParsingException, TypeHintParsingExcepti
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.plugins import Function, named_functions
+from rtwi_train.core.question import ZOOM_TOOL, Question
 from rtwi_train.data.images import load_image
 from rtwi_train.models.families.base import Call, Schema
+from rtwi_train.rollout.stateful import Lease, Pool, is_factory
+from rtwi_train.rollout.threads import TimeLimitError, call_within
 from rtwi_train.rollout.zoom import View, image_zoom_in_tool, zoom_by_pixels, zoom_first_by_pixels
 
 MAX_CALLS_A_TURN = 8
@@ -38,57 +39,100 @@ class Failure(NamedTuple):
 Result = View | str | Failure
 
 
+class Caller(NamedTuple):
+    """What a trace's calls may see."""
+
+    question: Question
+    images: list[View]
+    timeout: float  # in seconds, for each call of a user's tool
+    lease: Lease | None = None
+
+
 class Toolbox:
-    """The zoom tool and the user's."""
+    """The zoom tool and the user's: functions, and the methods of at most one class with state."""
 
     def __init__(self, user_tools: Iterable[str | Function] = (), boxes_in_pixels: bool = False) -> None:
-        self._tools = named_functions([image_zoom_in_tool, *user_tools])
-        if boxes_in_pixels:
-            self._tools[image_zoom_in_tool.__name__] = zoom_by_pixels
+        given = named_functions(user_tools).values()
+        factories = [tool for tool in given if is_factory(tool)]
+        if len(factories) > 1:
+            raise InputError("tools may hold only one class; put all the methods that need state into it")
+        self.pool = Pool(factories[0]) if factories else None
+        self._methods = self.pool.methods if self.pool else {}
+        self.user_tools = named_functions([*(tool for tool in given if not is_factory(tool)), *self._methods.values()])
+        self._user_schemas = [_schema(name, tool) for name, tool in self.user_tools.items()]
+        self._zoom: Function = zoom_by_pixels if boxes_in_pixels else image_zoom_in_tool
+        self.has_zoom = ZOOM_TOOL not in self.user_tools  # the built-in one. It may be turned off before first use
         self._reported: set[str] = set()
-        self.names = list(self._tools)
-        self.schemas = [_schema(name, tool) for name, tool in self._tools.items()]
-        # DeepEyes' models know a zoom without img_idx, so they are told of it only when a question has several images.
-        first = [_schema(self.names[0], zoom_first_by_pixels)] if boxes_in_pixels else self.schemas[:1]
-        self.schemas_for_one_image = first + self.schemas[1:]
-        self._signatures = {name: inspect.signature(tool) for name, tool in self._tools.items()}
 
-    def run(self, calls: list[Call], images: list[View]) -> list[Result]:
+    @property
+    def names(self) -> list[str]:
+        return list(self._tools)
+
+    @cached_property
+    def schemas(self) -> list[Schema]:
+        return [_schema(ZOOM_TOOL, self._zoom)] * self.has_zoom + self._user_schemas
+
+    @cached_property
+    def schemas_for_one_image(self) -> list[Schema]:
+        """DeepEyes' models know a zoom without img_idx, so they hear of it only when a question has several images."""
+        zoom = zoom_first_by_pixels if self._zoom is zoom_by_pixels else self._zoom
+        return [_schema(ZOOM_TOOL, zoom)] * self.has_zoom + self._user_schemas
+
+    def is_users(self, call: Call) -> bool:
+        return isinstance(call.name, str) and call.name in self.user_tools
+
+    def run(self, calls: list[Call], caller: Caller) -> list[Result]:
         """The results of a turn's calls. A call may name an image that an earlier call of the turn returned."""
         results: list[Result] = []
         for call in calls[:MAX_CALLS_A_TURN]:
+            images = caller.images + [result for result in results if isinstance(result, View)]
             try:
-                results += self._run(call, images + [result for result in results if isinstance(result, View)])
+                results += self._run(call, caller._replace(images=images))
             except Exception as error:  # the arguments come from a model, so any failure may be the call's
                 results.append(Failure(str(error)[:MAX_ERROR_CHARACTERS] or type(error).__name__))
         if len(calls) > MAX_CALLS_A_TURN:
             results.append(Failure(f"only the first {MAX_CALLS_A_TURN} calls of a turn are run"))
         return results
 
-    def _run(self, call: Call, images: list[View]) -> list[View | str]:
+    @cached_property
+    def _tools(self) -> dict[str, Function]:
+        return ({ZOOM_TOOL: self._zoom} if self.has_zoom else {}) | self.user_tools
+
+    @cached_property
+    def _signatures(self) -> dict[str, inspect.Signature]:
+        return {name: inspect.signature(tool, eval_str=True) for name, tool in self._tools.items()}
+
+    def _run(self, call: Call, caller: Caller) -> list[View | str]:
         if not isinstance(call.name, str) or not isinstance(call.arguments, dict):
             raise ValueError("a call needs a name, and arguments in valid JSON")
         if call.name not in self._tools:
-            raise ValueError(f"unknown tool; use {', '.join(self._tools)}")
-        signature = self._signatures[call.name]
-        arguments = {**call.arguments, IMAGES: images} if IMAGES in signature.parameters else call.arguments
+            raise ValueError(f"unknown tool; use {', '.join(self._tools) or 'none'}")
+        signature, tool = self._signatures[call.name], self._tools[call.name]
+        hidden = {name: caller.images if name == IMAGES else caller.question for name in _hidden(signature)}
+        arguments = call.arguments | hidden
         signature.bind(**arguments)  # its errors do not mention Python's names
+        if not self.is_users(call):
+            return [tool(**arguments)]
         try:
-            result = self._tools[call.name](**arguments)
-            if inspect.iscoroutine(result):
-                result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+            if caller.lease and call.name in self._methods:
+                result = caller.lease.call(call.name, arguments)
+            else:
+                result = call_within(caller.timeout, partial(tool, **arguments))
+            if isinstance(result, Iterator):  # a generator does its work only now
+                result = call_within(caller.timeout, partial(list, result))
             return _shown(result)
         except Exception as error:
             if not isinstance(error, ValueError) and call.name not in self._reported:
                 self._reported.add(call.name)
-                _log.exception("The tool %s raised an error, which the model gets as its result", call.name)
+                cause = "ran past tool_timeout" if isinstance(error, TimeLimitError) else "raised an error"
+                _log.exception("The tool %s %s, which the model gets as its result", call.name, cause)
             raise
 
 
 def _shown(result: object) -> list[View | str]:
     """An image or a text stays as it is, a sequence with images is shown part by part, and other data as JSON."""
-    if isinstance(result, Iterator):
-        result = list(result)
+    if isinstance(result, list) and result and all(map(_is_content_block, result)):
+        return [shown for block in result for shown in _shown(block[block["type"]])]
     if isinstance(result, tuple | list) and any(map(_is_image, result)):
         return [shown for part in result for shown in _shown(part)]
     if not _is_image(result):
@@ -99,6 +143,16 @@ def _shown(result: object) -> list[View | str]:
     if not image.width or not image.height:
         raise ValueError("the image is empty")
     return [View.whole(image)]
+
+
+def _is_content_block(value: object) -> bool:
+    """As in chat templates and trl: {"type": "text", "text": ...} or {"type": "image", "image": ...}."""
+    match value:
+        case {"type": "image", "image": image}:
+            return _is_image(image)
+        case {"type": "text", "text": str(), **more}:
+            return not more  # with more keys, it is the tool's own data
+    return False
 
 
 def _is_image(value: object) -> bool:
@@ -114,21 +168,18 @@ def _as_json(value: object) -> object:
     return str(value)
 
 
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole process, so that an async tool can keep its connections between calls."""
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+def _hidden(signature: inspect.Signature) -> list[str]:
+    """The parameters that the model does not fill in."""
+    return [name for name, item in signature.parameters.items() if name == IMAGES or item.annotation is Question]
 
 
 def _schema(name: str, tool: Function) -> Schema:
     def described() -> None: ...
 
-    shown = [parameter for parameter in inspect.signature(tool).parameters.values() if parameter.name != IMAGES]
-    hints = inspect.get_annotations(tool, eval_str=True)
+    signature = inspect.signature(tool, eval_str=True)
+    shown = [item for item in signature.parameters.values() if item.name not in _hidden(signature)]
     described.__name__, described.__doc__ = name, tool.__doc__
-    described.__annotations__ = {key: hint for key, hint in hints.items() if key not in (IMAGES, "return")}
+    described.__annotations__ = {item.name: item.annotation for item in shown if item.annotation is not item.empty}
     described.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
     try:
         return get_json_schema(described)

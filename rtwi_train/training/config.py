@@ -131,6 +131,9 @@ class RunOptions(_SettingOverrides, TrainingArguments):
     def _fill_defaults(self) -> None:
         if isinstance(self.data, list) and len(self.data) < 2:
             self.data = next(iter(self.data), None)
+        if getattr(self, "eval_data", None):
+            self.eval_strategy: str = "steps" if self.eval_strategy == "no" else self.eval_strategy
+            self.eval_steps: float = self.eval_steps or self.save_steps
         if self.bf16 is None:
             self.bf16 = has_fast_bfloat16() and not self.fp16 and not self.use_cpu
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:
@@ -164,12 +167,16 @@ class ColdStartConfig(RunOptions):
     MAIN: ClassVar = (*RunOptions.MAIN, "num_train_epochs", "traces")
 
     traces: str | None = option(None, "Learn the right traces of this file, not the rows' boxes.")
+    eval_data: str | None = option(None, "Rows whose loss is logged at every save, or eval_steps.")
+    eval_columns: list[str] | None = option(None, "As columns, for eval_data.")
+    eval_limit: PositiveInt | None = option(None, "Use only the first rows of eval_data.")
     learning_rate: NonNegativeFloat = option(1e-4, "The peak learning rate.")
     num_train_epochs: PositiveFloat = option(1.0, "Passes over the demonstrations.")
 
     def _check_combinations(self) -> None:
         super()._check_combinations()
-        refuse_unused(self, inherited.EVALUATION, "GRPO, as a cold start is not evaluated while it trains")
+        if not self.eval_data:
+            refuse_unused(self, [*inherited.EVALUATION, "eval_columns", "eval_limit"], "eval_data")
 
 
 @dataclass
@@ -284,8 +291,6 @@ class RTWIConfig(RunOptions, GRPOConfig):
             self.learning_rate = 1e-5 if self.use_peft else 1e-6
         self.reward_weights: list[float] | None = self.reward_weights or None
         if self.eval_data:
-            self.eval_strategy: str = "steps" if self.eval_strategy == "no" else self.eval_strategy
-            self.eval_steps: float = self.eval_steps or self.save_steps
             self.per_device_eval_batch_size = self.num_generations  # unused, but trl checks it
         if self.load_best_model_at_end:
             self.metric_for_best_model: str | None = self.metric_for_best_model or "rtwi"

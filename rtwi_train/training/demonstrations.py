@@ -12,7 +12,7 @@ from rtwi_train.backends.sampling import Sample
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.question import ZOOM_TOOL, Question, WrittenTurn, lettered
 from rtwi_train.core.trace_files import read_traces
-from rtwi_train.data import DataSource
+from rtwi_train.data import DataSource, load_questions
 from rtwi_train.data.images import IMAGE_ERRORS, load_image
 from rtwi_train.grading import extract_answer, is_correct, normalise
 from rtwi_train.models.families.base import Family, Message
@@ -32,6 +32,7 @@ class Script:
     question: Question
     turns: Sequence[tuple[str, list[int]]] = ()  # recorded, as text and token ids
     written: Sequence[WrittenTurn] = ()
+    results: Sequence[list[str | None]] = ()  # of the recorded turns, as a trace keeps them
 
     @property
     def texts(self) -> list[str]:
@@ -45,6 +46,14 @@ def load_scripts(args: ColdStartConfig, data: DataSource | None) -> list[Script]
     if args.traces:
         return scripts_from_traces(questions, Path(args.traces))
     return scripts_from_rows(questions)
+
+
+def held_out_scripts(args: ColdStartConfig) -> list[Script]:
+    """For the validation loss."""
+    if not args.eval_data:
+        return []
+    questions = load_questions(args.eval_data, args.eval_columns or (), args.skip_bad_rows)
+    return scripts_from_rows(questions[: args.eval_limit])
 
 
 def scripts_from_rows(questions: list[Question]) -> list[Script]:
@@ -75,9 +84,8 @@ def scripts_from_traces(questions: list[Question], path: Path) -> list[Script]:
             trace.asked, trace.scoring.verdict, trace.scoring.credit = question, None, None
         if is_correct(trace) and not trace.control and not any(turn.errors for turn in trace.turns):
             ids = (trace.token_ids[first : last + 1] for first, last in trace.turn_boundaries)
-            scripts.append(
-                Script(question, [(turn.text, of_turn) for turn, of_turn in zip(trace.turns, ids, strict=True)])
-            )
+            turns = [(turn.text, of_turn) for turn, of_turn in zip(trace.turns, ids, strict=True)]
+            scripts.append(Script(question, turns, results=[turn.results for turn in trace.turns]))
     if not scripts:
         raise InputError(f"{path}: no trace is right and free of failed calls")
     return scripts
@@ -103,9 +111,11 @@ class Demonstrations:
     def __getitem__(self, index: int) -> Episode:
         family, script = self._environment.family, self.scripts[index]
         episode = Episode(prompt := self._environment.prompt(script.question), 0)
+        episode.reset_tools()
         recorded = script.turns or [(family.write_reply(reply), []) for reply in self._replies(prompt)]
         count = len(script.written or recorded)
-        turns = _rendered(script, episode, family) if script.written else ((*turn, []) for turn in recorded)
+        replayed = ((*turn, self._kept_results(script, number)) for number, turn in enumerate(recorded))
+        turns = _rendered(script, episode, family) if script.written else replayed
         for number, (text, ids, results) in enumerate(turns, 1):
             going_on = episode.take_turn(Sample(_turn_ids(family, text, ids)), results) is not None
             if going_on != (number < count):
@@ -117,10 +127,15 @@ class Demonstrations:
             raise InputError(f"question {script.question.id!r}: a call of its demonstration fails: {errors[0]}")
         return episode
 
+    def _kept_results(self, script: Script, turn: int) -> list[Result]:
+        """A trace keeps only texts. A turn that got an image is run again, and so is every turn if tools have state."""
+        kept = script.results[turn] if script.results and not self._environment.toolbox.pool else []
+        return [] if None in kept else [text or "" for text in kept]
+
     def _replies(self, prompt: Prompt) -> list[str]:
         """A zoom into the question's boxes, and its answer."""
         family, question, replies = self._environment.family, prompt.question, []
-        if prompt.sources and question.boxes:
+        if prompt.sources and question.boxes and ZOOM_TOOL in self._environment.toolbox.names:
             size, extent = prompt.sources[0].image.size, prompt.sources[0].view.extent
             replies.append(family.write_zooms([box_for_call(box, size, extent) for box in question.boxes]))
         # Not seeded by the id alone: a built-in scene is, and the guesses would give its answer away.

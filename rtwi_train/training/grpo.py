@@ -12,6 +12,7 @@ from transformers.trainer_utils import TrainOutput
 
 from rtwi_train.backends import ranks
 from rtwi_train.backends.sampling import derived_seed
+from rtwi_train.core.errors import InputError
 from rtwi_train.core.plugins import Function
 from rtwi_train.core.question import Question
 from rtwi_train.core.sampling import Sampling
@@ -20,6 +21,7 @@ from rtwi_train.models.families.base import Processor
 from rtwi_train.models.parts import Model
 from rtwi_train.rollout.episode import Group
 from rtwi_train.rollout.sampler import Sampler
+from rtwi_train.rollout.stateful import Factory
 from rtwi_train.rtwi.rewards import Term
 from rtwi_train.training.ahead import BatchAhead
 from rtwi_train.training.config import RTWIConfig
@@ -47,13 +49,19 @@ class RTWITrainer(TrlAdapter):
         callbacks: list[TrainerCallback] | None = None,
         optimizers: Optimizers = (None, None),
         reward_funcs: Function | Iterable[str | Function] = (),
+        environment_factory: Function | None = None,
     ) -> None:
         args = args or RTWIConfig()
+        if environment_factory is not None:
+            if not callable(environment_factory):
+                raise InputError("environment_factory must be one class or function; a dict of them is not supported")
+            tools = [*tools, Factory(environment_factory)]
         with ranks.together():  # every check that needs no weights
             funcs = [reward_funcs] if callable(reward_funcs) or isinstance(reward_funcs, str) else reward_funcs
             name = str(model) if isinstance(model, str | Path) else None
             self.task = Task(args, train_dataset, reward_terms, funcs, name)
             setup = Setup(args, model, processing_class, tools, self.task.questions + self.task.eval_questions)
+            self.task.add_tools_reward(setup.environment)
             server = connect(args, setup.environment.family)
         backend = setup.load(peft_config)
         self.reward, self.monitor = self.task.reward, Monitor(args, setup.environment, self.task.origin)

@@ -110,10 +110,11 @@ def check_usable(args: TrainingArguments) -> None:
     for name in args.report_to:
         if name not in get_available_reporting_integrations():
             raise InputError(f"report_to {name!r} is not an integration of transformers that is installed")
-    if (args.metric_for_best_model or args.save_strategy == "best") and (
-        args.eval_strategy == "no" or args.metric_for_best_model in (None, "loss", "eval_loss")
-    ):
+    metric = args.metric_for_best_model
+    # A cold start is evaluated by its loss alone, and GRPO by all but that.
+    is_evaluated = metric and args.eval_strategy != "no" and metric.endswith("loss") != isinstance(args, GRPOConfig)
+    if (metric or args.save_strategy == "best") and not is_evaluated:
         raise InputError(
             "metric_for_best_model, save_strategy best and an lr_scheduler_type that follows a metric need eval_data, "
-            "and one of its metrics as metric_for_best_model, such as rtwi"
+            "and one of its metrics as metric_for_best_model, such as rtwi, or loss in a cold start"
         )

@@ -29,7 +29,8 @@ Figures = dict[str, float]  # NaN stands for "has none"
 
 class Monitor:
     def __init__(self, args: RTWIConfig, environment: Environment, origin: Origin | None) -> None:
-        self._args, self._origin, self._has_tools = args, origin, environment.family.reads_images
+        self._args, self._origin = args, origin
+        self._has_tools = environment.family.reads_images and environment.settings.zoom
         self._streaks: Counter[str] = Counter()
 
     def save_groups(self, step: int, groups: list[Group]) -> None:

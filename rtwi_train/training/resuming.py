@@ -12,6 +12,7 @@ from rtwi_train.core.errors import InputError, refuse_changes
 from rtwi_train.core.files import absolute, read_json
 from rtwi_train.core.plugins import Function, source_digest
 from rtwi_train.core.settings import FILE_NAME as SETTINGS
+from rtwi_train.core.settings import Settings
 from rtwi_train.data.fingerprints import image_samples, model_digest, rows_digest
 from rtwi_train.grading.graders import GRADERS
 from rtwi_train.rollout.environment import Environment
@@ -45,6 +46,7 @@ FREE = """
     ddp_timeout ddp_bucket_cap_mb ddp_find_unused_parameters judge_url use_vllm vllm_server_base_url vllm_server_timeout
     cache_gb compile_decoding sample_ahead vllm_mode vllm_gpu_memory_utilization vllm_max_model_length
     vllm_enable_sleep_mode vllm_server_options log_completions num_completions_to_print log_unique_prompts
+    tool_timeout
 """.split()  # noqa: SIM905
 METRIC_DRIVEN = {"reduce_lr_on_plateau", "greedy"}  # schedules that cannot be replayed with other options
 _LORA_METADATA = ("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping")
@@ -57,7 +59,7 @@ def record_of(args: RunOptions, environment: Environment, data: Task | Sequence[
     turns = () if isinstance(data, Task) else (text for script in data for text in script.texts)
     options = {
         **{item.name: getattr(args, item.name) for item in fields(args) if item.init and item.name not in FREE},
-        **asdict(environment.settings),
+        **{name: value for name, value in asdict(environment.settings).items() if name not in FREE},
         **_lora_options(lora),
         "method": "GRPO" if is_grpo else "cold start",
         "model_name_or_path": model and absolute(model),
@@ -88,7 +90,7 @@ def refuse_changed_run(checkpoint: Path, record: Record, args: RunOptions, steps
                 for item in fields(args)
             }
         )
-        old |= stored["options"]
+        old |= asdict(Settings()) | stored["options"]
     else:
         stored, old = {"images": {}}, _unrecorded_options(checkpoint, state)
     for name in ("model_name_or_path", "adapter"):  # the same weights may have moved

@@ -17,6 +17,7 @@ from rtwi_train.core.question import IMAGE_MARKER, Question
 from rtwi_train.core.trace import Trace
 from rtwi_train.data.images import question_image
 from rtwi_train.rollout.environment import Environment
+from rtwi_train.rollout.episode import Episode
 
 Row = dict[str, object]
 Extras = dict[tuple[str | int, int], Row]  # columns for the table of completions, by qid and idx
@@ -37,8 +38,9 @@ class RewardFuncs:
         self._metrics: list[dict[str, float]] = []
         self._extras: Extras = defaultdict(dict)
 
-    def __call__(self, traces: list[Trace], environment: Environment, state: TrainerState) -> dict[str, np.ndarray]:
+    def __call__(self, episodes: list[Episode], environment: Environment, state: TrainerState) -> dict[str, np.ndarray]:
         """A value for each trace, by function. NaN stands for None. Async functions run side by side."""
+        traces = [episode.trace for episode in episodes]
         if not (traces and self.functions):
             return {}
 
@@ -52,6 +54,8 @@ class RewardFuncs:
             "log_extra": log_extra,
             "log_metric": lambda name, value: self._metrics.append({name: value}),
         }
+        if instances := [episode.lease.instance for episode in episodes if episode.lease]:
+            keywords["environments"] = instances
         results, running, values = {}, {}, {}
         for name, function in self.functions.items():
             signature = inspect.signature(function)
@@ -97,10 +101,7 @@ class RewardFuncs:
             message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
         is_text = str(question.other_columns.get("prompt")).strip() == question.question  # trl's standard format
         return {
-            **{
-                name: getattr(question, name) for name in ("id", "question", "answer", "answers", "options", "category")
-            },
-            **{"problem": question.question, "solution": question.answer},
+            **question.named_columns,
             **{name: question.other_columns.get(name) for name in self._columns - {"prompt"}},
             "prompts": question.other_columns["prompt"] if is_text else prompt,
             "completions": message["content"] if is_text else [message],

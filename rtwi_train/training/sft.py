@@ -1,5 +1,6 @@
 """The cold start: supervised training on demonstrations, so that GRPO has something to reward."""
 
+import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
@@ -12,13 +13,14 @@ from transformers import TrainerCallback
 from trl.trainer.utils import add_fused_lm_head
 
 from rtwi_train.backends import ranks
+from rtwi_train.core.errors import InputError
 from rtwi_train.core.plugins import Function
 from rtwi_train.data import DataSource
 from rtwi_train.models.families.base import Processor
 from rtwi_train.models.parts import Model
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.training.config import ColdStartConfig
-from rtwi_train.training.demonstrations import Demonstrations, load_scripts
+from rtwi_train.training.demonstrations import Demonstrations, held_out_scripts, load_scripts
 from rtwi_train.training.preparing import Optimizers, Setup
 from rtwi_train.training.run import Run
 
@@ -43,10 +45,10 @@ class ColdStartTrainer(Run):
     ) -> None:
         args = args or ColdStartConfig()
         with ranks.together():
-            scripts = load_scripts(args, train_dataset)
-            setup = Setup(args, model, processing_class, tools, (script.question for script in scripts))
-            # A user's tools need not be safe in another thread, and worker processes render ahead anyway.
-            in_thread = len(setup.environment.toolbox.names) == 1 and not args.dataloader_num_workers
+            scripts, held_out = load_scripts(args, train_dataset), held_out_scripts(args)
+            setup = Setup(args, model, processing_class, tools, (script.question for script in scripts + held_out))
+            validation = Demonstrations(setup.environment, held_out) if held_out else None
+            in_thread = not args.dataloader_num_workers  # worker processes render ahead anyway
             demonstrations = (_RenderedAhead if in_thread else Demonstrations)(setup.environment, scripts)
         self.environment, self.backend = setup.environment, setup.load(peft_config)
         add_fused_lm_head(self.backend.bare)
@@ -55,6 +57,7 @@ class ColdStartTrainer(Run):
             args=args,
             data_collator=_collate,
             train_dataset=demonstrations,
+            eval_dataset=validation,
             processing_class=self.backend.family.processor,
             callbacks=callbacks,
             optimizers=optimizers,
@@ -75,6 +78,30 @@ class ColdStartTrainer(Run):
     def compute_loss(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor, **kwargs: object) -> Tensor:
         logps, _ = self.backend.score(inputs["episodes"], model)
         return self.check_finite(-logps.sum() / num_items_in_batch)
+
+    @torch.no_grad()
+    def evaluate(self, *_: object, metric_key_prefix: str = "eval", **__: object) -> dict[str, float]:
+        """The loss on `eval_data`: the mean over all its demonstrated tokens. It leaves training as it was."""
+        if not (rows := self.eval_dataset):
+            raise InputError("there is nothing to evaluate on; set eval_data")
+        size, total, tokens = self.args.per_device_train_batch_size, 0.0, 0
+        share = range(ranks.rank(), len(rows), ranks.count())
+        was_training = self.model.training
+        self.model.eval()
+        # Under ZeRO-3 all ranks must run every pass, so one that is out of rows runs a row that does not count.
+        for start in range(0, math.ceil(len(rows) / ranks.count()), size):
+            indices = share[start : start + size]
+            with self.keeping_progress(), ranks.together():
+                episodes = [rows[index] for index in indices or [0]]
+            with self.backend.scoring(self.model):
+                logps, _entropies = self.backend.score(episodes, self.model)
+            if indices:
+                total, tokens = total - logps.double().sum().item(), tokens + len(logps)
+        self.model.train(was_training)
+        metrics = {f"{metric_key_prefix}_loss": sum(ranks.gather(total)) / sum(ranks.gather(tokens))}
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
 
 
 class _RenderedAhead(Demonstrations):

@@ -55,6 +55,14 @@ class Task:
             self.grader.check(asked)
         self.judge = judge_for(asked, NO_JUDGE if self.grader else args.judge_url, args.judge_model, "--judge_")
 
+    def add_tools_reward(self, environment: Environment) -> None:
+        """As in trl, a tool class's `get_reward` is one more reward function, of weight 1."""
+        if (pool := environment.toolbox.pool) and pool.has_reward:
+            if pool.name in self.reward.weights:
+                raise InputError(f"the tools' class {pool.name} has the name of a reward; rename one of them")
+            self.reward_funcs.functions[pool.name] = pool.rewards
+            self.reward = replace(self.reward, weights={**self.reward.weights, pool.name: 1.0})
+
     def grade(self, groups: list[Group]) -> None:
         """Ask the grader, or else the judge about what rules cannot grade."""
         if grader := self.grader or self.judge:
@@ -62,7 +70,7 @@ class Task:
 
     def pay(self, groups: list[Group], reward: Reward, environment: Environment, state: TrainerState) -> None:
         """Give each graded trace its reward and its advantage."""
-        values = self.reward_funcs([episode.trace for group in groups for episode in group], environment, state)
+        values = self.reward_funcs([episode for group in groups for episode in group], environment, state)
         for group, end in zip(groups, accumulate(map(len, groups)), strict=True):
             of_group = {name: of_all[end - len(group) : end] for name, of_all in values.items()}
             reward.assign([episode.trace for episode in group], of_group)

@@ -18,7 +18,7 @@ from transformers import AutoModelForImageTextToText, Qwen3VLConfig
 
 from rtwi_train.backends.sampling import Sample
 from rtwi_train.core.question import Question
-from rtwi_train.core.settings import SYSTEM_PROMPT, Settings
+from rtwi_train.core.settings import SYSTEM_PROMPT, Settings, overridden
 from rtwi_train.demo.tiny import tiny_qwen3_vl
 from rtwi_train.models.families.base import Family
 from rtwi_train.models.families.qwen import Qwen3VL
@@ -110,7 +110,7 @@ class Workload:
             "crop_max_pixels": self.crop**2,
         }
         limits = {"max_turns": self.turns, "max_turn_tokens": 10**5, "max_completion_length": 10**5}
-        return Settings(SYSTEM_PROMPT, isinstance(self.family, Qwen3VL), **pixels, **limits)
+        return overridden(Settings(SYSTEM_PROMPT, isinstance(self.family, Qwen3VL)), pixels | limits)
 
     @property
     def environment(self) -> Environment:

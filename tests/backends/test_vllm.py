@@ -1,5 +1,6 @@
 """Sampling on a server. Tests marked `vllm` run against a real one too, if VLLM_PYTHON names its environment."""
 
+import asyncio
 import json
 import os
 import re
@@ -70,6 +71,47 @@ def trainer_on(server, learner, out, peft_config=None, **options):
 
 def logged(trainer, name):
     return [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
+class Magnifier:
+    """Replaces the zoom, and is paid for each call."""
+
+    def reset(self, image, **row):
+        self.image, self.calls = image, 0
+
+    async def image_zoom_in_tool(self, bbox_2d: list[int], label: str = "", img_idx: int = 0) -> list:
+        """Look closer.
+
+        Args:
+            bbox_2d: Where.
+            label: What.
+            img_idx: In which image.
+        """
+        self.calls += 1
+        await asyncio.sleep(0.05)
+        return [{"type": "image", "image": self.image.crop((0, 0, 64, 64))}]
+
+    async def get_reward(self):
+        return self.calls
+
+
+def test_a_class_written_for_trl_trains_and_is_evaluated_on_a_server(stand_in, learner, tmp_path):
+    def as_traced(environments, traces, **_):
+        return [
+            tool.calls - sum(turn.other_images for turn in trace.turns)
+            for tool, trace in zip(environments, traces, strict=True)
+        ]
+
+    data, out = str(learner / "questions.jsonl"), tmp_path / "run"
+    args = RTWIConfig(output_dir=str(out), data=data, use_vllm=True, vllm_server_base_url=stand_in.url, **tiny.STEP)
+    trainer = RTWITrainer(str(learner / "model"), args, reward_funcs=as_traced, environment_factory=lambda: Magnifier())
+    trainer.train()
+    trainer.save_model()
+    assert logged(trainer, "rewards/Magnifier/mean")[0] > 0.5 and logged(trainer, "sampler_gap/max")[0] < TOLERANCE
+    assert logged(trainer, "rewards/as_traced/mean") == logged(trainer, "rewards/as_traced/std") == [0]
+    command = ["eval", "--adapter", str(out), "--data", data, "--out", str(tmp_path / "eval"), "--budget", "2"]
+    main([*command, "--vllm_url", stand_in.url, "--tools", f"{__name__}:Magnifier"])
+    assert any(trace.turns[0].results == [None] for trace in read_traces(tmp_path / "eval/traces.jsonl"))
 
 
 def test_logprobs_and_entropies_are_the_models_over_turns_with_crops(server, learner, tmp_path):

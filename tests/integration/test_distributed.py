@@ -73,6 +73,12 @@ def test_two_ranks_save_the_update_of_one_process(run, root, name):
     tiny.assert_close(*({key: each[key] - before[key] for key in before} for each in (ours, alone)), 1e-3)
 
 
+def test_two_ranks_log_the_validation_loss_of_one_process(run, root):
+    states = (json.loads((folder / "cold start/trainer_state.json").read_text()) for folder in (root / "alone", run[0]))
+    [alone], [ours] = ([row["eval_loss"] for row in state["log_history"] if "eval_loss" in row] for state in states)
+    assert ours == pytest.approx(alone, rel=1e-4)
+
+
 @pytest.mark.rtap
 def test_two_ranks_train_the_generator_of_one_process(run, root):
     before, alone, ours = (weights(folder / "r-tap/confidence") for folder in (root / "before", root / "alone", run[0]))

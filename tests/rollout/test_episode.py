@@ -20,7 +20,7 @@ from rtwi_train.backends.sampling import Sample
 from rtwi_train.models.families.base import Call, fit_grid
 from rtwi_train.models.loading import load_family
 from rtwi_train.rollout.episode import Episode
-from rtwi_train.rollout.tools import Toolbox
+from rtwi_train.rollout.tools import Caller, Toolbox
 from rtwi_train.rollout.zoom import View, box_for_call, image_zoom_in_tool
 from rtwi_train.rtwi.rewards import Scores
 
@@ -293,6 +293,7 @@ def test_an_image_from_a_users_tool_counts_as_tool_use(folder):
     [
         (("A cat.", tiny.noise(40, 40)), ["A cat."], 1),
         ([tiny.noise(40, 40), np.zeros((40, 40, 3), np.uint8)], [], 2),
+        ([{"type": "image", "image": tiny.noise(40, 40)}, {"type": "text", "text": "A cat."}], ["A cat."], 1),
         ((1, "é", None), ['[1, "é", null]'], 0),
         (
             {"found": True, "box": np.arange(2), "sum": Decimal("1.50")},
@@ -301,7 +302,7 @@ def test_an_image_from_a_users_tool_counts_as_tool_use(folder):
         ),
         (object(), ["Error: a tool must return text, images or JSON data, not object"], 0),
     ],
-    ids=["text and image", "images", "tuple", "dict", "object"],
+    ids=["text and image", "images", "content blocks", "tuple", "dict", "object"],
 )
 def test_no_result_of_a_tool_is_shown_as_pythons_repr(result, texts, images, is_async):
     def look() -> object:
@@ -313,8 +314,10 @@ def test_no_result_of_a_tool_is_shown_as_pythons_repr(result, texts, images, is_
         await asyncio.sleep(0)
         return result
 
+    caller = Caller(tiny.questions(1)[0], [], 60)
+
     async def in_a_notebook():  # where an event loop is running already
-        return Toolbox([look, wait]).run([Call("wait" if is_async else "look", {}, (0, 0))], [])
+        return Toolbox([look, wait]).run([Call("wait" if is_async else "look", {}, (0, 0))], caller)
 
     shown = asyncio.run(in_a_notebook())
     assert [str(part) for part in shown if not isinstance(part, View)] == texts and len(shown) == len(texts) + images

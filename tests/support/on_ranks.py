@@ -54,6 +54,7 @@ def update_trainer(root, name, out, processes, **more):
         options["adapter"] = str(root / f"{family}-{options.get('train_vision', False)}")
     if name == "cold start":
         del options["num_generations"], options["shuffle_dataset"]
+        options |= {"eval_data": str(root / "questions.jsonl"), "eval_limit": 3, "eval_steps": 2}  # uneven shares
         return ColdStartTrainer(str(root / family), ColdStartConfig(**options), tiny.questions(4))
     if name == "r-tap":
         return tiny.ScriptedRTAPTrainer(str(root / family), RTAPConfig(**options), tiny.questions(4))

@@ -3,12 +3,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoModelForImageTextToText
 
 import tiny
 from rtwi_train import ColdStartConfig, ColdStartTrainer, InputError
 from rtwi_train.core.trace_files import write_traces
 from rtwi_train.data.images import load_image
+from rtwi_train.training.demonstrations import Demonstrations, Script
 from traces import changed
 
 STEP = {name: value for name, value in tiny.STEP.items() if name not in ("num_generations", "shuffle_dataset")}
@@ -31,6 +33,33 @@ def test_the_update_is_that_of_plain_cross_entropy(folder, tmp_path, batch, accu
     loss.backward()
     tiny.assert_close(tiny.update_of(trainer), {name: -0.1 * value.grad for name, value in plain.named_parameters()})
     assert trainer.state.log_history[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("backend", tiny.BACKENDS)
+def test_the_validation_loss_is_that_of_a_plain_pass_over_each_row(folders, tmp_path, backend):
+    held_out = [replace(question, answer="A" * 3**n) for n, question in enumerate(tiny.questions(4))]
+    tiny.write_questions(tmp_path / "held_out.jsonl", held_out)
+    options = {"backend": backend, "max_steps": 2, "per_device_train_batch_size": 2}
+    evaluation = {"eval_data": str(tmp_path / "held_out.jsonl"), "eval_limit": 3, "eval_steps": 1}
+    trainer = cold_start(folders["qwen"], tmp_path / "a", tiny.questions(2), **options, **evaluation)
+    update = tiny.update_of(trainer)
+    losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    trainer.save_model()
+    plain = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(folders["qwen"]), tmp_path / "a")
+    rows = Demonstrations(trainer.environment, [Script(question) for question in held_out])
+    logps = torch.cat([tiny.plain_logps(plain, trainer.processing_class, rows[n]) for n in range(3)])
+    assert len(set(losses)) == 2 and losses[-1] == pytest.approx(-logps.mean().item(), rel=1e-5)
+    tiny.assert_close(update, tiny.update_of(cold_start(folders["qwen"], tmp_path / "b", tiny.questions(2), **options)))
+
+
+def test_the_step_with_the_best_validation_loss_can_be_loaded_at_the_end(folders, tmp_path):
+    tiny.write_questions(tmp_path / "held_out.jsonl", tiny.questions(1))
+    options = {"eval_data": str(tmp_path / "held_out.jsonl"), "save_strategy": "steps", "save_steps": 1, "max_steps": 3}
+    options |= {"load_best_model_at_end": True, "greater_is_better": True}  # so that the last is not the best
+    trainer = cold_start(folders["smol"], tmp_path / "run", tiny.questions(1), **options)
+    trainer.train()
+    losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(max(losses)) and max(losses) > 1.001 * losses[-1]
 
 
 def test_the_next_batchs_images_are_opened_during_the_step_before(folder, tmp_path):

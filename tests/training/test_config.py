@@ -112,7 +112,7 @@ def test_a_bad_option_is_named_from_a_file_and_from_python(text):
 def test_the_other_configs_refuse_what_they_would_ignore():
     with pytest.raises(InputError, match="confidence_samples needs confidence: generator"):
         RTAPConfig(confidence="reliability", confidence_samples=4)
-    with pytest.raises(InputError, match="eval_steps needs GRPO"):
+    with pytest.raises(InputError, match="eval_steps needs eval_data"):
         ColdStartConfig(eval_steps=5)
 
 

@@ -190,6 +190,16 @@ def test_a_finished_run_stays_as_it_is_and_holds_no_key(run, tmp_path):
     assert not any(b"hf_secret" in content for content in after.values())
 
 
+def test_a_setting_that_is_newer_than_the_checkpoint_was_at_its_default(run, tmp_path):
+    args, path = run(tool_timeout=5), tmp_path / "run/checkpoint-2" / RECORD
+    record = json.loads(path.read_text())
+    del record["options"]["zoom"]
+    path.write_text(json.dumps(record))
+    assert "Resumes from" in describe_run(args, 1)
+    with pytest.raises(InputError, match="zoom was True and is now False"):
+        describe_run(run(zoom=False), 1)
+
+
 def test_a_checkpoint_without_an_optimizer_or_of_a_later_version_is_refused(run, tmp_path):
     (tmp_path / "run/checkpoint-2/optimizer.pt").unlink()
     assert_refused(run(max_steps=3), "has no optimizer")
