@@ -85,10 +85,10 @@ class Engine(Protocol):
         """How many more traces can start now."""
 
     def submit(self, request: Request) -> None:
-        """Start a turn. A transcript that is not submitted again before the next `collect` is over."""
+        """Start a turn. The engine may keep what it has read of a transcript until its trace has a `stop_reason`."""
 
     def collect(self) -> list[Request]:
-        """Wait until a turn ends, and return all that have."""
+        """Work for a short while, and return the turns that have ended, if any."""
 
     def close(self) -> None:
         """Abandon whatever is still running."""

@@ -17,8 +17,7 @@ from rtwi_train.rollout.prefetch import Skip, prefetched
 from rtwi_train.rollout.threads import THREADS
 from rtwi_train.rollout.tools import Result
 
-# How long sampling waits for tools that have just started. A trace that misses this is read again by a local engine.
-GRACE_SECONDS = 0.02
+GRACE_SECONDS = 0.02  # that sampling waits for tools that have just started, so that quick ones keep the batch full
 
 
 def paper_sampling(family: Family) -> Sampling:
@@ -98,7 +97,7 @@ class Sampler:
                 wait(started, GRACE_SECONDS)
                 started.clear()
                 if not running:
-                    wait(with_tools, return_when=FIRST_COMPLETED)
+                    wait(with_tools, timeout=0.1, return_when=FIRST_COMPLETED)
                 for future in [future for future in with_tools if future.done()]:
                     episode, job = with_tools.pop(future)
                     if results := future.result():

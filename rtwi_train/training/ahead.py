@@ -22,7 +22,8 @@ class BatchAhead:
 
     def wait(self) -> None:
         """An error is not raised here, but to the step that takes `groups`."""
-        wait([self.groups])
+        while not self.groups.done():
+            wait([self.groups], timeout=0.1)  # an endless wait can miss a signal that comes as it begins
 
     def cancel(self) -> None:
         self._engine.close()

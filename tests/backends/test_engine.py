@@ -1,5 +1,6 @@
 import math
 import random
+import time
 from dataclasses import replace
 from functools import cache, partial
 
@@ -17,6 +18,7 @@ from rtwi_train.backends.shared_prefix import decoding
 from rtwi_train.backends.shared_prefix.cache import bytes_a_token
 from rtwi_train.backends.shared_prefix.engine import SharedPrefixEngine
 from rtwi_train.core.sampling import Sampling
+from rtwi_train.rollout.episode import Episode
 
 NO_BAN = torch.tensor([], dtype=torch.long)
 
@@ -118,6 +120,27 @@ def test_traces_are_parked_when_the_cache_is_full_and_end_the_same(folder, monke
     torch.testing.assert_close(tight[1], roomy[1], rtol=1e-4, atol=0)
     with pytest.raises(InputError, match=r"'q0': one trace of \d+ tokens does not fit in a cache of \d+. Lower"):
         run(60)
+
+
+@pytest.mark.parametrize("cache_tokens", [None, 340])
+def test_a_trace_keeps_its_pages_during_a_slow_call_if_there_is_room(folders, monkeypatch, cache_tokens):
+    monkeypatch.setattr("rtwi_train.backends.shared_prefix.cpu.PAGE_TOKENS", 8)
+    backend, environment = tiny.load(folders["qwen"], max_turn_tokens=200)
+    backend._cache_gb = cache_tokens and cache_tokens * bytes_a_token(backend.family.config, torch.float32) / 0.8e9
+    run_calls, forward, read = Episode.run_calls, backend.forward, []
+    monkeypatch.setattr(type(environment.toolbox), "is_users", lambda *_: True)
+    monkeypatch.setattr(
+        Episode, "run_calls", lambda self, calls: time.sleep(0.1 * (self.trace.idx % 4)) or run_calls(self, calls)
+    )
+    monkeypatch.setattr(backend, "forward", lambda *a, **k: read.append(len(a[1])) or forward(*a, **k))
+    with tiny.forced(environment.family):
+        [group] = tiny.sample(backend, environment, tiny.questions(1), 8)
+    once = len(group[0].prompt) - 1 + sum(len(row.suffix) - len(row.sampled) for row in group)
+    assert sum(read) > once if cache_tokens else sum(read) == once
+    plain = AutoModelForImageTextToText.from_pretrained(folders["qwen"])
+    for episode in group:
+        expected = tiny.plain_logps(plain, backend.family.processor, episode).detach()
+        torch.testing.assert_close(torch.tensor(episode.trace.logprob), expected, rtol=1e-4, atol=0)
 
 
 def test_image_features_are_kept_only_within_their_share(folders, tmp_path):

@@ -84,14 +84,12 @@ class SharedPrefixEngine:
 
     @torch.inference_mode()
     def collect(self) -> list[Request]:
-        self._rows = {transcript: row for transcript, row in self._rows.items() if not row.request.is_over}
+        self._rows = {transcript: row for transcript, row in self._rows.items() if not transcript.trace.stop_reason}
         with self._fast_layers, self._backend.autocast():
-            while True:
-                rows = self._schedule()
-                self._prefill(rows)
-                self._decode(rows)
-                if ended := [row.request for row in rows if row.request.is_over]:
-                    return ended
+            rows = self._schedule()
+            self._prefill(rows)
+            self._decode(rows)
+        return [row.request for row in rows if row.request.is_over]
 
     def close(self) -> None:
         """The update needs the memory."""
@@ -99,7 +97,8 @@ class SharedPrefixEngine:
 
     def _schedule(self) -> list[Row]:
         """The oldest rows that fit in the cache. The others lose their pages, and later read their tokens again."""
-        cache, rows, free = self._cache, list(self._rows.values()), self._cache.capacity
+        cache, free = self._cache, self._cache.capacity
+        rows = [row for row in self._rows.values() if not row.request.is_over]
         prompts: dict[Segment, int] = {}
         traces: dict[CachedTokens, int] = {}
         for row in rows:
@@ -116,12 +115,19 @@ class SharedPrefixEngine:
                 f"question {qid!r}: one trace of {tokens:,} tokens does not fit in a cache of "
                 f"{cache.capacity * cache.page_tokens:,}. Lower max_pixels or max_completion_length, or raise cache_gb"
             )
-        for parked in rows[len(traces) :]:
-            parked.own = CachedTokens()
-        self._is_full = len(traces) < len(rows)
+        running, self._is_full = rows[: len(traces)], len(traces) < len(rows)
+        for row in self._rows.values():
+            if row.own in traces:
+                continue
+            shared = 0 if row.prompt in prompts else cache.pages_for(len(row.prompt) - 1)
+            if row.request.is_over and row.own.pages and shared + len(row.own.pages) <= free:  # it waits for a tool
+                prompts.setdefault(row.prompt, shared)
+                traces[row.own], free = len(row.own.pages), free - shared - len(row.own.pages)
+            else:
+                row.own = CachedTokens()
         self._prompts = {prompt: self._prompts.get(prompt) or CachedTokens() for prompt in prompts}
         cache.arrange({self._prompts[prompt]: pages for prompt, pages in prompts.items()}, traces)
-        return sorted(rows[: len(traces)], key=lambda row: self._prompts[row.prompt].pages[0])
+        return sorted(running, key=lambda row: self._prompts[row.prompt].pages[0])
 
     def _prefill(self, rows: list[Row]) -> None:
         """Read new prompts, then observations and the tokens of rows that were parked."""

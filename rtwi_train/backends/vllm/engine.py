@@ -70,7 +70,7 @@ class VLLMEngine:
 
     def collect(self) -> list[Request]:
         ended = []
-        for future in wait(self._running, return_when=FIRST_COMPLETED).done:
+        for future in wait(self._running, timeout=0.05, return_when=FIRST_COMPLETED).done:
             future.result()
             ended.append(self._running.pop(future).request)
         if self._closed.is_set():  # by another thread, which has cut these turns short
