@@ -1,6 +1,8 @@
+import gc
 import math
 import random
 import time
+import weakref
 from dataclasses import replace
 from functools import cache, partial
 
@@ -143,10 +145,21 @@ def test_a_trace_keeps_its_pages_during_a_slow_call_if_there_is_room(folders, mo
         torch.testing.assert_close(torch.tensor(episode.trace.logprob), expected, rtol=1e-4, atol=0)
 
 
+def test_the_cache_is_freed_when_sampling_ends_without_a_garbage_collection(folders, monkeypatch):
+    backend, environment = tiny.load(folders["qwen"], max_turn_tokens=4)
+    run, pools = decoding.Decoder.run, []
+    monkeypatch.setattr(decoding.Decoder, "run", lambda *a: pools.append(weakref.ref(a[0]._cache.keys[0])) or run(*a))
+    gc.disable()
+    try:
+        tiny.sample(backend, environment, tiny.questions(1), 2)
+        assert pools and not any(pool() is not None for pool in pools)
+    finally:
+        gc.enable()
+
+
 def test_image_features_are_kept_only_within_their_share(folders, tmp_path):
     def update(cache_gb):
         trainer = tiny.scripted_trainer(folders["qwen"], tmp_path, cache_gb=cache_gb)
-        trainer.backend.claim_memory()
         episodes = trainer.sample_groups(tiny.questions(1))[0]
         tiny.logps(trainer, episodes)
         pictures = {picture for episode in episodes for picture in episode.whole.pictures}

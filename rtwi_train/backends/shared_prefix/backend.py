@@ -1,6 +1,5 @@
 """Forward passes over packed sequences, in which each image is encoded once and each prompt is read once."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -44,7 +43,7 @@ class SharedPrefixBackend(Backend):
         self.failed_modes: set[Mode] = set()  # of decoding, which later engines do not try again
         self._trains_vision = any(parameter.requires_grad for parameter in vision_parameters(model))
         self._kept_features: WeakKeyDictionary[Picture, int] = WeakKeyDictionary()  # their bytes
-        self._max_feature_bytes = math.inf
+        self._max_feature_bytes: float | None = None
 
     def prepare(self, model: Model) -> None:
         super().prepare(model)
@@ -124,7 +123,9 @@ class SharedPrefixBackend(Backend):
         return self.family.encoder_output([features[picture] for picture in pictures])
 
     def _keep(self, features: dict[Picture, tuple[Tensor, ...]]) -> None:
-        room = self._max_feature_bytes - sum(self._kept_features.values())
+        if self._max_feature_bytes is None:  # vLLM samples, so no engine has set the limit
+            self.claim_memory()
+        room = (self._max_feature_bytes or 0) - sum(self._kept_features.values())
         for picture, parts in features.items():
             if (size := sum(part.nbytes for part in parts)) <= room:
                 picture.features = tuple(part.clone() for part in parts)  # a view would hold its whole batch

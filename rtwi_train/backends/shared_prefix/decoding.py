@@ -71,6 +71,10 @@ class Decoder:
                 return self.run(burst)
         return self._repeat(self._steps[key], inputs, len(burst.points))
 
+    def close(self) -> None:
+        """The steps refer back to this object, which would keep the cache alive until Python collects garbage."""
+        self._steps.clear()
+
     def _step(self, mode: Mode, tokens: Tensor, plan: Tensor, points: Tensor, *tables: Tensor) -> tuple[Tensor, Tensor]:
         """Read one token of each row, and choose the next. Nothing here waits for the host."""
         decoder, cache, (positions, lengths, slots, scripted) = self._decoder, self._cache, plan

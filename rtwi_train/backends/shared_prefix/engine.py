@@ -93,6 +93,7 @@ class SharedPrefixEngine:
 
     def close(self) -> None:
         """The update needs the memory."""
+        self._decoder.close()
         del self._cache, self._decoder, self._fast_layers
 
     def _schedule(self) -> list[Row]:

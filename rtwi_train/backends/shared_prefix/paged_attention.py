@@ -50,8 +50,8 @@ class PagedAttention(ABC):
         scale: float,
     ) -> Tensor:
         """With a layer's pools and the new tokens' slots bound, this is an `Attend`."""
-        keys.flatten(0, 1).index_copy_(0, slots, key)
-        values.flatten(0, 1).index_copy_(0, slots, value)
+        places = slots // keys.size(1), slots % keys.size(1)  # compiled, a write through a view may copy the pool
+        keys[places], values[places] = key, value
         queries = query.unflatten(1, (key.size(1), -1)).transpose(1, 2)
         return self.read(queries, keys, values, scale).to(query.dtype).transpose(1, 2).flatten(1, 2)
 
