@@ -22,6 +22,8 @@ from rtwi_train.backends.shared_prefix.engine import SharedPrefixEngine
 from rtwi_train.core.sampling import Sampling
 from rtwi_train.rollout.episode import Episode
 
+pytestmark = pytest.mark.slow
+
 NO_BAN = torch.tensor([], dtype=torch.long)
 
 
@@ -191,7 +193,6 @@ def test_a_turn_that_only_repeats_itself_is_stopped(period, stopped_at):
     assert len(request.sample.ids) == stopped_at
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("compiler", "sizes"), [("aot_eager", [4, 9, 17, 3]), ("inductor", [2, 2])])
 def test_decoding_compiles_whole_and_seldom_and_follows_the_adapter(folders, tmp_path, monkeypatch, compiler, sizes):
     """As on a GPU, through torch's own `varlen_attn`, but for its kernel and the graph. A graph break is an error."""

@@ -14,6 +14,8 @@ from rtwi_train.cli import main
 from rtwi_train.core.sampling import Sampling
 from rtwi_train.models.loading import load_family
 
+pytestmark = pytest.mark.slow
+
 ROOMY = {"max_completion_length": 2000}
 
 
@@ -72,7 +74,6 @@ def test_a_step_changes_the_adapter_of_the_language_model_alone(other, tmp_path)
     assert all("language_model" in name and change.any() for name, change in changes.items())
 
 
-@pytest.mark.slow
 def test_cold_start_training_evaluation_and_ask(other, tmp_path):
     options = {**tiny.SETTINGS, "describe_tools": True, "max_turn_tokens": 6, "max_steps": 1, "use_cpu": True}
     cold = ColdStartTrainer(

@@ -38,6 +38,8 @@ from rtwi_train.rollout.plans import LivePlan
 from rtwi_train.rtwi.voting import Ballot, VoteOptions, vote
 from traces import changed
 
+pytestmark = pytest.mark.slow
+
 TRACES = Path("out/traces.jsonl")
 
 
@@ -122,7 +124,6 @@ def test_a_live_runs_file_replays_to_its_own_summary(command, capsys):
     assert "live online run" in refusal(["vote", str(TRACES), "--mode", "offline"], capsys)
 
 
-@pytest.mark.slow
 def test_a_run_cut_at_any_byte_continues_with_nothing_lost_or_doubled(command):
     command += ["--budget", "3", "--batch-size", "3"]
     main(command)
@@ -137,7 +138,6 @@ def test_a_run_cut_at_any_byte_continues_with_nothing_lost_or_doubled(command):
         ]
 
 
-@pytest.mark.slow
 def test_a_killed_run_continues(command):
     command[command.index("--data") + 1] = "signs:count=150,size=640"
     command += ["--budget", "2", "--batch-size", "4"]

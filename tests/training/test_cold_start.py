@@ -13,6 +13,8 @@ from rtwi_train.data.images import load_image
 from rtwi_train.training.demonstrations import Demonstrations, Script
 from traces import changed
 
+pytestmark = pytest.mark.slow
+
 STEP = {name: value for name, value in tiny.STEP.items() if name not in ("num_generations", "shuffle_dataset")}
 
 

@@ -25,6 +25,8 @@ from rtwi_train.core.files import occupying
 from rtwi_train.models.segment import Picture
 from tiny import sampling_trainer
 
+pytestmark = pytest.mark.slow
+
 SAVING = {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch", "learning_rate": 0.01}
 
 
@@ -51,7 +53,6 @@ def with_corrupt_image(folder, count, corrupt):
     return asked
 
 
-@pytest.mark.slow
 def test_twenty_killed_runs_end_with_the_weights_of_an_unbroken_one(folders, tmp_path):
     output = finish(start(sys.executable, ROOT / "tests/support/kill_trials.py", folders["qwen"], tmp_path, "20"))
     trials = [json.loads(line[line.index('{"killed"') :]) for line in output.splitlines() if '{"killed"' in line]
@@ -59,7 +60,6 @@ def test_twenty_killed_runs_end_with_the_weights_of_an_unbroken_one(folders, tmp
     assert sum(trial["killed"] for trial in trials) >= 10 and sum(trial["in a save"] for trial in trials) >= 3, trials
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["in sampling", "between passes", "in a reused batch"])
 def test_sigterm_saves_first(folders, tmp_path, moment):
     options = {**SAVING, "save_strategy": "no", "max_steps": 4, "max_tokens_per_pass": 1}
@@ -99,7 +99,6 @@ def test_ctrl_c_saves_though_a_launcher_repeats_it_and_a_later_one_does_not_wait
         assert trainer.train("latest").global_step == 2
 
 
-@pytest.mark.slow
 def test_a_cold_start_saves_before_it_stops(folders, tmp_path):
     def trainer(out, asked):
         options = {"per_device_train_batch_size": 1, "use_cpu": True, "seed": 0, **tiny.SETTINGS}
@@ -202,7 +201,6 @@ def test_tool_use_that_stays_at_zero_is_reported(folders, tmp_path):
         sampling_trainer(folders["qwen"], tmp_path, max_steps=5, max_turn_tokens=1).train()
 
 
-@pytest.mark.slow
 def test_memory_stays_flat_over_500_steps(learner, tmp_path):
     seen = []
 

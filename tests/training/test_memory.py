@@ -18,6 +18,8 @@ from rtwi_train.models.loading import skeleton
 from rtwi_train.training import memory
 from rtwi_train.training.parsing import parse_config
 
+pytestmark = pytest.mark.slow
+
 
 def real_shape(name, folders, options):
     """The tiny model's conversation, with the published model's shapes."""

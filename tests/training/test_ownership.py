@@ -13,6 +13,8 @@ from rtwi_train.cli import main
 from rtwi_train.training.dry_run import describe_run
 from tiny import sampling_trainer
 
+pytestmark = pytest.mark.slow
+
 SAVING = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
 
 

@@ -20,6 +20,8 @@ from rtwi_train.training.dry_run import describe_run
 from rtwi_train.training.ownership import MANIFEST
 from rtwi_train.training.resuming import RECORD, record_of
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {**tiny.SETTINGS, **tiny.STEP, "max_turn_tokens": 5, "max_steps": 2, "optim": "adamw_torch"}
 OPTIONS |= {"learning_rate": 0.01, "save_strategy": "steps", "save_steps": 1, "reward_terms": ["tiny:variety"]}
 
@@ -231,7 +233,6 @@ def test_a_new_schedule_and_new_intervals_take_effect(run, tmp_path):
     assert torch.load(tmp_path / "run/checkpoint-6/optimizer.pt")["param_groups"][0]["betas"][0] == 0.5
 
 
-@pytest.mark.slow
 def test_a_cold_start_resumes_exactly_and_after_an_image_is_repaired(project, folders, capsys):
     command = ["sft", "sft.yaml", "--model_name_or_path", folders["qwen"], "--save_steps", "1", "--warmup_steps", "1"]
     command += ["--per_device_train_batch_size", "1", "--max_steps", "4"]

@@ -14,6 +14,8 @@ from rtwi_train.core.settings import Settings, load_settings, save_settings
 from rtwi_train.core.trace_files import read_traces
 from tiny import sampling_trainer
 
+pytestmark = pytest.mark.slow
+
 
 def test_logs_and_saved_groups(folders, tmp_path):
     trainer = tiny.scripted_trainer(folders["qwen"], tmp_path, 2, ["q1"], max_steps=3, trace_steps=2, trace_groups=1)
@@ -48,7 +50,6 @@ def test_truncated_traces_can_be_masked(folders, tmp_path):
         assert changed != masked
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -93,7 +94,6 @@ def test_settings_name_the_tools_that_they_need(tmp_path):
         load_settings(str(tmp_path), tool_names=[])
 
 
-@pytest.mark.slow
 def test_from_cold_start_to_vote(project, folder, capsys):
     main(["sft", "sft.yaml", "--model_name_or_path", folder])
     main(["train", "grpo.yaml", "--max_turn_tokens", "4"])
@@ -169,7 +169,6 @@ def test_dynamic_sampling_refills_unanimous_groups_up_to_its_bound(folders, tmp_
     assert (len(asked), log["refilled_groups"]) == (2 + 2, 0)
 
 
-@pytest.mark.slow
 def test_evaluation_during_training_votes_and_changes_nothing(learner, tmp_path, capsys):
     options = {"max_steps": 3, "max_turn_tokens": 24, "max_pixels": 64 * 64, "temperature": 0.8}
     held_out = {"eval_data": str(learner / "questions.jsonl"), "eval_steps": 2, "eval_on_start": True}
