@@ -14,6 +14,8 @@ from rtwi_train.backends.shared_prefix.packing import pack, split_by_tokens
 from rtwi_train.backends.shared_prefix.spans import attend_causally
 from rtwi_train.models.segment import Segment
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("train_vision", [False, True], ids=["frozen-vision", "trained-vision"])
 @pytest.mark.parametrize("checkpointing", ["off", "on"])
