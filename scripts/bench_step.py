@@ -23,7 +23,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from bench.server import MEMORY_SHARE, free_port, serving, why_not_colocated
+from bench.server import MEMORY_SHARE, serving, why_not_colocated
+from rtwi_train.backends.vllm.command import free_port
 from rtwi_train.cli.options import positive
 
 if TYPE_CHECKING:

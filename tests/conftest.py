@@ -16,11 +16,7 @@ def folders(tmp_path_factory):
     """A saved tiny model of each kind, by name."""
     import tiny
 
-    root = tmp_path_factory.mktemp("models")
-    for name, build in tiny.BUILDERS.items():
-        for part in build():
-            part.save_pretrained(root / name)
-    return {name: str(root / name) for name in tiny.BUILDERS}
+    return tiny.save_models(tiny.BUILDERS, tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture(params=["qwen", "smol"])

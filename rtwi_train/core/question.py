@@ -56,6 +56,11 @@ class Question:
         return [self.answer, *self.other_answers]
 
     @property
+    def text_messages(self) -> list[dict[str, str]]:
+        """The turns without their images, as trl's reward functions and tool classes get a prompt."""
+        return [{"role": role, "content": text.replace(IMAGE_MARKER, "")} for role, text in self.turns]
+
+    @property
     def named_columns(self) -> dict[str, object]:
         """Its fields, under the names by which code that was written for trl asks for them."""
         fields = {name: getattr(self, name) for name in ("id", "question", "answer", "answers", "options", "category")}

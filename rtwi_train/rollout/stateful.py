@@ -12,7 +12,7 @@ from PIL.Image import Image
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.plugins import Function
-from rtwi_train.core.question import IMAGE_MARKER, Question
+from rtwi_train.core.question import Question
 from rtwi_train.rollout.threads import TimeLimitError, call_within
 
 
@@ -69,7 +69,7 @@ class Lease:
 
     def reset(self, question: Question, images: Sequence[Image]) -> str:
         """Shows the instance its row. Returns the text that it adds to the prompt."""
-        prompt = [{"role": role, "content": text.replace(IMAGE_MARKER, "")} for role, text in question.turns]
+        prompt = question.text_messages
         row = {"prompt": prompt, "image": next(iter(images), None), "images": list(images), **question.named_columns}
         row |= question.other_columns
         parameters = inspect.signature(self.instance.reset).parameters

@@ -49,11 +49,11 @@ def describe_run(args: RunOptions, processes: int) -> str:
         Demonstrations(environment, held_out)  # checks them
     steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * epoch_steps)
     lines.append(f"Steps: {steps:,}, which is {steps / epoch_steps:.2f} epochs of {epoch_steps:,}")
-    if isinstance(data, Task):
-        local = "vLLM, started on each rank" if getattr(args, "use_vllm", False) else "transformers"
+    if isinstance(args, RTWIConfig):
+        local = "vLLM, started on each rank" if args.use_vllm else "transformers"
         lines.append(f"Rollouts: {server.url if server else local}")
-    if isinstance(args, RTWIConfig) and isinstance(environment.family, FastFamily) and args.backend != "plain":
-        lines += describe_memory(args, environment, processes)
+        if isinstance(environment.family, FastFamily) and args.backend != "plain":
+            lines += describe_memory(args, environment, processes)
     if resume := _checked_folder(args, environment, data, processes, steps):
         lines.append(f"Resumes from {resume}")
     lines += _try_tools(environment, scripts[0].question)

@@ -13,7 +13,7 @@ from trl.trainer.utils import start_event_loop_in_daemon
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.plugins import Function, function_name, load_function
-from rtwi_train.core.question import IMAGE_MARKER, Question
+from rtwi_train.core.question import Question
 from rtwi_train.core.trace import Trace
 from rtwi_train.data.images import question_image
 from rtwi_train.rollout.environment import Environment
@@ -91,7 +91,7 @@ class RewardFuncs:
 
     def _row(self, trace: Trace, environment: Environment) -> Row:
         question, family = trace.asked, environment.family
-        prompt: object = [{"role": role, "content": text.replace(IMAGE_MARKER, "")} for role, text in question.turns]
+        prompt: object = question.text_messages
         replies = (family.read_reply(turn.text) for turn in trace.turns if turn.call_spans)
         calls = [call for reply in replies for call in family.read_calls(reply, environment.toolbox.schemas)]
         # One message, since most functions look for the answer in the first, and the rest in the last.

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,8 @@ from importlib.util import find_spec
 
 import httpx
 import torch
+
+from rtwi_train.backends.vllm.command import free_port
 
 MEMORY_SHARE = 0.3  # of a GPU, for vLLM; trl's default
 _VARIABLES = {
@@ -29,13 +30,6 @@ def why_not_colocated() -> str | None:
     if not find_spec("vllm"):
         return "vLLM is not installed in this environment"
     return None if torch.cuda.is_available() else "colocated vLLM needs a GPU"
-
-
-def free_port() -> int:
-    """One that nothing listens on just now."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 @contextmanager

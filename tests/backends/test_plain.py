@@ -21,11 +21,7 @@ ROOMY = {"max_completion_length": 2000}
 
 @pytest.fixture(scope="module")
 def others(tmp_path_factory):
-    root = tmp_path_factory.mktemp("others")
-    for name, build in other_models.BUILDERS.items():
-        for part in build():
-            part.save_pretrained(root / name)
-    return {name: str(root / name) for name in other_models.BUILDERS}
+    return tiny.save_models(other_models.BUILDERS, tmp_path_factory.mktemp("others"))
 
 
 @pytest.fixture(params=other_models.BUILDERS)

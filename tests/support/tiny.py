@@ -138,6 +138,14 @@ def text_questions(count):
     return [{"question": question.question, "answer": "A", "id": question.id} for question in questions(count)]
 
 
+def save_models(builders, root):
+    """Each builder's model and processor in a folder, by name."""
+    for name, build in builders.items():
+        for part in build():
+            part.save_pretrained(root / name)
+    return {name: str(root / name) for name in builders}
+
+
 def load(folder, tools=(), backend="shared_prefix", **settings):
     family = load_family(folder)
     model = load_model(folder, "float32").requires_grad_(False)

@@ -3,7 +3,6 @@
 import os
 import re
 import secrets
-import socket
 import subprocess
 import sys
 import weakref
@@ -15,7 +14,7 @@ from tempfile import NamedTemporaryFile
 import torch
 
 from rtwi_train.backends.vllm import watchdog
-from rtwi_train.backends.vllm.command import MAX_MODEL_LENGTH, serve_command
+from rtwi_train.backends.vllm.command import MAX_MODEL_LENGTH, free_port, serve_command
 from rtwi_train.backends.vllm.server import KEY_VARIABLE, VLLMServer, check_family
 from rtwi_train.core.errors import InputError
 from rtwi_train.models.families.base import Family
@@ -35,7 +34,7 @@ class ColocatedServer(VLLMServer):
         self, family: Family, device: torch.device, lora_rank: int, options: Sequence[str], timeout: float = 240.0
     ) -> None:
         check_family(family)
-        model, key, port = family.config.name_or_path, secrets.token_hex(16), _free_port()
+        model, key, port = family.config.name_or_path, secrets.token_hex(16), free_port()
         fitted = ["--max-model-len", str(min(MAX_MODEL_LENGTH, family.context_length))]
         fitted += ["--max-lora-rank", str(next((limit for limit in LORA_RANKS if limit >= lora_rank), lora_rank))]
         variables = {name: value for name, value in os.environ.items() if not _LAUNCHERS_VARIABLE.fullmatch(name)}
@@ -83,11 +82,6 @@ class ColocatedServer(VLLMServer):
         if self._process.poll() is not None:
             end = map(self.quote, self._log.read_text(errors="replace").splitlines()[-LOG_LINES:])
             raise InputError("\n".join([f"the vLLM server has died. Its log, {self._log}, ends:", *end]))
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def _stop(process: subprocess.Popen[bytes], log: Path) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import sys
 
 ENVIRONMENT = os.path.expanduser("~/.local/share/rtwi-train/vllm")  # where scripts/install_vllm.sh puts vLLM
@@ -25,6 +26,12 @@ def find_vllm() -> str:
     if not found:
         raise FileNotFoundError(problem)
     return os.path.abspath(found)
+
+
+def free_port() -> int:
+    """One that nothing listens on just now."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def serve_command(model: str, options: list[str], variables: dict[str, str]) -> tuple[list[str], dict[str, str]]:
