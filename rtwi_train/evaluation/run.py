@@ -1,7 +1,7 @@
 """Evaluating a model and its adapters on questions."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -56,11 +56,37 @@ def evaluate(
     If questions could not be asked, or the judge still owes verdicts, it fails once everything else is written.
     Ranks share out the questions. The first alone gets the summaries.
     """
+    with ranks.together():
+        folder.check_folder(out)
+        evaluated = EvaluatedModel(model, [candidate.adapter for candidate in candidates if candidate.adapter], options)
+    with sampled(evaluated, candidates, questions, out, vote, options, seed, judge, origin, grader):
+        summaries = _finish(out, questions, vote, judge, report) if ranks.rank() == 0 else {}
+    with ranks.together():
+        require_graded(summaries)
+    return summaries
+
+
+@contextmanager
+def sampled(
+    evaluated: EvaluatedModel,
+    candidates: Sequence[Candidate],
+    questions: Sequence[Question],
+    out: Path,
+    vote: VoteOptions,
+    options: SamplerOptions,
+    seed: int = 0,
+    judge: Judge | None = None,
+    origin: Origin | None = None,
+    grader: Grader | None = None,
+) -> Iterator[None]:
+    """Samples the traces that `out` lacks, and holds that folder while the block reads them.
+
+    After the block, it fails if any questions could not be asked.
+    """
     adapters, first = [candidate.adapter for candidate in candidates if candidate.adapter], ranks.rank() == 0
     with ExitStack() as stack:
         with ranks.together():
-            folder.check_folder(out)
-            evaluated, candidates = EvaluatedModel(model, adapters, options), _distinct(candidates, out)
+            candidates = _distinct(candidates, out)
             evaluated.family.check_questions(questions)
             # The base model is asked as the first adapter is, so that the two compare.
             environments = {c.name: evaluated.environment(c.adapter or next(iter(adapters), None)) for c in candidates}
@@ -99,12 +125,10 @@ def evaluate(
                     folder.take_in_shards(out, done)
         unasked = [*dict.fromkeys(problem for of_rank in ranks.gather(problems) for problem in of_rank)]
         with ranks.together():
-            summaries = _finish(out, questions, vote, judge, report) if first else {}
+            yield
             if unasked:
                 heading = f"{len(unasked)} questions could not be asked. Mend them and run again; the rest are kept:"
                 raise InputError("\n".join([heading, *unasked[:MAX_PROBLEMS_SHOWN]]))
-            require_graded(summaries)
-    return summaries
 
 
 def _distinct(candidates: Sequence[Candidate], out: Path) -> list[Candidate]:
