@@ -1,4 +1,4 @@
-"""A base model with exchangeable adapters, here or on a vLLM server, as `eval` and `ask` use it."""
+"""A base model with exchangeable adapters, here or on a vLLM server, for evaluation and inference."""
 
 import gc
 import weakref
@@ -26,7 +26,7 @@ from rtwi_train.core.trace import Trace
 from rtwi_train.data.fingerprints import weights_digest
 from rtwi_train.models.loading import base_model_of, has_fast_bfloat16, load_adapter, load_family, load_model
 from rtwi_train.rollout.environment import Environment
-from rtwi_train.rollout.plans import LivePlan
+from rtwi_train.rollout.plans import plan_for
 from rtwi_train.rollout.prefetch import Skip
 from rtwi_train.rollout.sampler import Sampler, paper_sampling
 from rtwi_train.rtwi.voting import VoteOptions
@@ -84,13 +84,18 @@ class EvaluatedModel:
         self, questions: Sequence[Question], environment: Environment, vote: VoteOptions, skip: Skip | None = None
     ) -> Iterator[list[Trace]]:
         """With the adapter that is in `use`. Online, the vote decides while sampling how many traces to take."""
-        backend = cast(Backend, self._backend)
-        new_engine = partial(VLLMEngine, self.server) if self.server else backend.engine
-        sampler = Sampler(environment, new_engine, self._sampling, self._options.batch_size)
-        budget = vote.budget or PAPER_BUDGET
-        wave, plan = (self._options.wave, partial(LivePlan, vote, budget)) if vote.mode == "online" else (budget, None)
-        for group in sampler.sample(questions, wave, plan, skip):
+        wave, new_plan = self.wave_size(vote), partial(plan_for, vote)
+        for group in self.sampler(environment).sample(questions, wave, new_plan, skip):
             yield [episode.trace for episode in group]
+
+    def sampler(self, environment: Environment) -> Sampler:
+        """For the adapter that is in `use`."""
+        new_engine = partial(VLLMEngine, self.server) if self.server else cast(Backend, self._backend).engine
+        return Sampler(environment, new_engine, self._sampling, self._options.batch_size)
+
+    def wave_size(self, vote: VoteOptions) -> int:
+        """How many of a question's traces are sampled together."""
+        return self._options.wave if vote.mode == "online" else vote.budget or PAPER_BUDGET
 
     def _connect(self, adapters: Sequence[str]) -> VLLMServer:
         options, configs = self._options, {adapter: PeftConfig.from_pretrained(adapter) for adapter in adapters}

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from rtwi_train.backends.base import Watch
+from rtwi_train.core.sampling import PAPER_BUDGET
 from rtwi_train.rollout.episode import Group
 from rtwi_train.rtwi.voting import Ballot, VoteOptions
 from rtwi_train.rtwi.voting.rtwi import RTWI
@@ -54,3 +55,9 @@ class LivePlan(Plan):
                 self.episodes.append(episode)
             else:
                 self.episodes[-1].trace.provenance.discarded_tokens += len(episode.sampled)
+
+
+def plan_for(vote: VoteOptions) -> Plan:
+    """The plan of one question that is to be put to this vote."""
+    budget = vote.budget or PAPER_BUDGET
+    return LivePlan(vote, budget) if vote.mode == "online" else Plan(budget)
