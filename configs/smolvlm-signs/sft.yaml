@@ -21,6 +21,7 @@ adam_beta2: 0.95 # forgets the large gradients of the first steps, when the call
 lr_scheduler_type: warmup_stable_decay
 warmup_steps: 10
 lr_scheduler_kwargs: {num_decay_steps: 80}
+bf16: true # twice as fast on a CPU that has bfloat16 instructions; set it to false on one without
 activation_checkpointing: false
 logging_steps: 20
 save_steps: 100

@@ -19,11 +19,12 @@ ROWS_SHOWN = 10
 class DataOptions(ColumnOptions):
     source: str = option(REQUIRED, f"The questions: {DATA_HELP}", positional=True, metavar="SOURCE")
     jsonl: bool = option(False, "Print every row as it was read.")
+    unlabelled: bool = option(False, "Accept rows without an answer.")
 
 
 def run(argv: list[str]) -> None:
     args, _ = parse("data", DataOptions, argv, {})
-    reading = read_source(args.source, args.columns)
+    reading = read_source(args.source, args.columns, args.unlabelled)
     questions = list(reading.questions.values())
     if args.jsonl:
         for question in questions:
@@ -57,6 +58,7 @@ def _print_overview(questions: list[Question]) -> None:
     }
     rare = {
         "with several images": sum(len(item.images) > 1 for item in questions),
+        "without an answer": sum(not item.answer for item in questions),
         "without an image": sum(item.image is None for item in questions),
         "with several answers": sum(bool(item.other_answers) for item in questions),
         "with a system prompt or earlier turns": sum(bool(item.earlier_turns) for item in questions),
@@ -64,5 +66,5 @@ def _print_overview(questions: list[Question]) -> None:
     }
     counts |= {name: count for name, count in rare.items() if count}
     print(f"{len(questions):,} questions:", ", ".join(f"{count:,} {name}" for name, count in counts.items()))
-    if letters := Counter(normalise(item.answer, item.options) for item in questions if item.options):
+    if letters := Counter(normalise(item.answer, item.options) for item in questions if item.options and item.answer):
         print("Right options:", ", ".join(f"{letter} {count}" for letter, count in sorted(letters.items())))

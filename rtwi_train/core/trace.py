@@ -54,9 +54,14 @@ class Scoring:
     credit: float | None = None  # the grader's, from 0 to 1
     unmarked_credit: float | None = None  # the grader's for what a finished trace without a marked answer states
     confidences: list[float] = field(default_factory=list)  # of each cycle, under R-TAP
+    scores: dict[str, float] | None = None  # the stages' reliability and the leap, which some terms are made from
     rewards: dict[str, float] | None = None  # each term, before its weight
+    weights: dict[str, float] | None = None  # of the terms that pay the turns without a call
     reward: float | None = None
     advantage: float | None = None
+    zoom_weights: dict[str, float] | None = None  # these three are for the turns with a call. None: as for the others
+    zoom_reward: float | None = None
+    zoom_advantage: float | None = None
 
 
 class _From(Generic[Value]):
@@ -110,9 +115,14 @@ class Trace:
     credit = _From[float | None]("scoring.credit")
     unmarked_credit = _From[float | None]("scoring.unmarked_credit")
     confidences = _From[list[float]]("scoring.confidences")
+    scores = _From[dict[str, float] | None]("scoring.scores")
     rewards = _From[dict[str, float] | None]("scoring.rewards")
+    weights = _From[dict[str, float] | None]("scoring.weights")
     reward = _From[float | None]("scoring.reward")
     advantage = _From[float | None]("scoring.advantage")
+    zoom_weights = _From[dict[str, float] | None]("scoring.zoom_weights")
+    zoom_reward = _From[float | None]("scoring.zoom_reward")
+    zoom_advantage = _From[float | None]("scoring.zoom_advantage")
 
     @property
     def ground_truth(self) -> str | None:
@@ -131,6 +141,13 @@ class Trace:
     def zoomed(self) -> bool:
         """Whether any tool gave it an image."""
         return any(turn.boxes or turn.other_images for turn in self.turns)
+
+    @property
+    def turn_advantages(self) -> list[float]:
+        """One for each turn; 0 where the trace was not rewarded."""
+        answer = self.advantage or 0.0
+        zoom = answer if self.zoom_advantage is None else self.zoom_advantage
+        return [zoom if turn.call_spans else answer for turn in self.turns]
 
     @property
     def cycles(self) -> int:

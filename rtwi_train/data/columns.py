@@ -13,6 +13,7 @@ from rtwi_train.data.tables import Row, as_floats
 
 FIELDS = [*(item.name for item in fields(Question)), "system", "messages"]
 NO_IMAGE = "none"
+UNLABELLED_HINT = "To train on rows without an answer, set unlabelled: true"
 ANSWER_KINDS = ("answer_letter", "answer_text", "answer_index")  # `answer`, with how it names an option
 
 ABSENT = "\0"  # the name of no column
@@ -57,7 +58,7 @@ class _Schema(NamedTuple):
 class Columns:
     """Names match whatever their case, and `a.b` is the entry b of the column a."""
 
-    def __init__(self, mapping: Iterable[str] = ()) -> None:
+    def __init__(self, mapping: Iterable[str] = (), unlabelled: bool = False) -> None:
         self._mapped, self.answer_kind = {}, ""
         for pair in mapping:
             name, _, column = (_key(part) for part in pair.partition("="))
@@ -68,7 +69,7 @@ class Columns:
                 raise InputError(f"cannot read the column mapping {pair!r}; write FIELD=COLUMN, of {', '.join(FIELDS)}")
             self._mapped[name] = column
         self.without_images = self._mapped.get("image") == NO_IMAGE  # said outright, so a missing column is an error
-        self.required: tuple[str, ...] = ("question", "answer")
+        self.required: tuple[str, ...] = ("question",) if unlabelled else ("question", "answer")
         self.seen, self.found = set[str](), set[str]()  # columns, and fields that had a value
         self._schemas: dict[tuple[str, ...], _Schema] = {}
         self._first: Row = {}
@@ -117,13 +118,14 @@ class Columns:
         for name, column in self._mapped.items():
             if columns and column not in self.seen and name not in self.found and column != NO_IMAGE:
                 raise InputError(f"{source}: no row has the mapped column {column!r}. {has}")
-        if columns and (missing := [name for name in _HINTS if name not in self.found]):
+        if columns and (missing := [name for name in ("image", *self.required) if name not in self.found]):
             guesses = {name: [*filter(re.compile(_HINTS[name], re.I).search, columns), "COLUMN"] for name in missing}
             mapping = self._mapped | {name: columns[0] for name, columns in guesses.items()}
             raise InputError(
                 f"{source}: its rows have no {' and no '.join(missing)}. {has}. Name the columns, as in --columns "
                 + " ".join(f"{name}={column}" for name, column in mapping.items())
                 + ", or give image=none for a text-only model" * ("image" in missing)
+                + f". {UNLABELLED_HINT}" * (missing == ["answer"])
             )
 
 

@@ -104,7 +104,7 @@ def _question(row: Row, chat: Chat, layout: str, names: Columns, read_headers: b
     if missing := [name for name in names.required if not present[name]]:
         has = [name for name in row if name not in ("id", "other_columns", *missing)]
         raise ValueError(f"no {' and no '.join(missing)}; the row has {', '.join(has) or 'nothing'}")
-    options = _options(row, answers[0], names.seen)
+    options = _options(row, answers[0] if answers else None, names.seen)
     if options and len(answers) > 1:
         raise ValueError('with options, a list of answers is ambiguous; write "A, C" if both must be chosen')
     text, boxes = _text("question", text), as_list("boxes", row["boxes"]) if "boxes" in row else []
@@ -115,11 +115,14 @@ def _question(row: Row, chat: Chat, layout: str, names: Columns, read_headers: b
         rest = _LEADING_MARKERS.sub("", text, count=1)  # images come first anyway
         text = rest if rest and text.count(IMAGE_MARKER) == len(images) and IMAGE_MARKER not in rest else text
     sizes = [_checked_size(image, read_headers or bool(boxes)) for image in images]
+    answer = ""
+    if answers:
+        answer = _choice(answers[0], options, names.answer_kind) if options else _text("answer", answers[0])
     question = Question(
         id=row["id"],
         image=tuple(images) if len(images) > 1 else next(iter(images), None),
         question=text,
-        answer=_choice(answers[0], options, names.answer_kind) if options else _text("answer", answers[0]),
+        answer=answer,
         options=[_text("an option", option) for option in options],
         category=_text("category", row["category"]) if "category" in row else None,
         boxes=_boxes(boxes, sizes[0] if sizes else None) if boxes else [],
@@ -235,7 +238,7 @@ def _options(row: Row, answer: object, columns: set[str]) -> list[Any]:
             )
         options = [row[letter] for letter in letters if count]
     unread = [name for name in row if _NAMES_OPTIONS.search(name)] if not options and not given else []
-    if unread and is_letters(normalise(str(answer))):
+    if unread and (answer is None or is_letters(normalise(str(answer)))):
         raise ValueError(
             f"its options seem to be in {', '.join(unread)}. Map a list with --columns options=NAME, "
             "or name the columns A, B, C"

@@ -61,9 +61,12 @@ class Signs:
         return [self._question(name, self._scene(random.Random(name), photos)) for name in names]
 
     def _scene(self, rng: random.Random, photos: tuple[Path, ...]) -> "Scene":
-        digit, place = rng.randrange(10), rng.choice(PLACES)
+        digit, place = self._digit(rng), rng.choice(PLACES)
         find, read = (rng.randrange(3) if level == "all" else LEVELS.index(level) for level in (self.find, self.read))
         return Scene(rng.getrandbits(64), self.size, digit, place, find, read, photos)
+
+    def _digit(self, rng: random.Random) -> int:
+        return rng.randrange(10)
 
     def _question(self, name: str, scene: "Scene") -> Question:
         radius = max(PLATE_SIDE, self.size / 40) / 2
@@ -100,8 +103,11 @@ class Scene:
         others, nearest_hue = FINDING[self.find]
         self._draw_sign(image, rng, self.place, rng.uniform(-5, 5), self.digit)
         for place in rng.sample([place for place in PLACES if place != self.place], others):
-            self._draw_sign(image, rng, place, rng.uniform(nearest_hue, 360 - nearest_hue), rng.randrange(10))
+            self._draw_sign(image, rng, place, rng.uniform(nearest_hue, 360 - nearest_hue), self._other_digit(rng))
         return image
+
+    def _other_digit(self, rng: random.Random) -> int | None:
+        return rng.randrange(10)
 
     def _background(self, rng: random.Random) -> Image.Image:
         if not self.photos:

@@ -14,6 +14,7 @@ from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import read_json, write_json
 from rtwi_train.core.question import Question
 from rtwi_train.data.benchmarks import BENCHMARKS
+from rtwi_train.data.choice import Choice
 from rtwi_train.data.columns import Columns
 from rtwi_train.data.pairs import Pairs
 from rtwi_train.data.rows import Reading
@@ -22,16 +23,21 @@ from rtwi_train.data.tables import SUFFIXES, arrow_table, folder_files, is_saved
 
 DataSource = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Iterable[Question | Mapping[str, Any]]
 
-BUILT_IN = {"signs": Signs, "pairs": Pairs}
+BUILT_IN = {"signs": Signs, "pairs": Pairs, "choice": Choice}
 MAX_PROBLEMS_SHOWN = 20
 ORIGIN_FILE = "data.json"
 
 
-def load_questions(source: DataSource, columns: Sequence[str] = (), skip_bad_rows: bool = False) -> list[Question]:
-    """Bad rows are an error, unless they are to be skipped or belong to a benchmark; then they are reported."""
+def load_questions(
+    source: DataSource, columns: Sequence[str] = (), skip_bad_rows: bool = False, unlabelled: bool = False
+) -> list[Question]:
+    """Bad rows are an error, unless they are to be skipped or belong to a benchmark; then they are reported.
+
+    A row without an answer is bad, unless `unlabelled` allows it. Its question's answer is then empty.
+    """
     if _are_several(source):
-        return list(_joined([load_questions(part, columns, skip_bad_rows) for part in source]).values())
-    reading = read_source(source, columns)
+        return list(_joined([load_questions(part, columns, skip_bad_rows, unlabelled) for part in source]).values())
+    reading = read_source(source, columns, unlabelled)
     problems = reading.problems[:MAX_PROBLEMS_SHOWN]
     if hidden := len(reading.problems) - len(problems):
         problems.append(f"and {hidden} more; `rtwi data` lists them all")
@@ -67,13 +73,13 @@ def is_published_flaw(source: DataSource, reading: Reading) -> bool:
     return _split(source)[0] in BENCHMARKS and few and bool(reading.questions)
 
 
-def read_source(source: DataSource, columns: Sequence[str] = ()) -> Reading:
+def read_source(source: DataSource, columns: Sequence[str] = (), unlabelled: bool = False) -> Reading:
     """From files, `NAME[:FOLDER]` of a benchmark, `hub:ID[,name=value]`, a built-in task likewise, or rows."""
     kind, argument = _split(source)
-    reading, names = Reading(), Columns(columns)
+    reading, names = Reading(), Columns(columns, unlabelled)
     described = str(source) if isinstance(source, str | os.PathLike) else "the data set"
     if kind in BUILT_IN:
-        questions = BUILT_IN[kind](**_options(kind, argument, get_type_hints(Signs))).questions()
+        questions = BUILT_IN[kind](**_options(kind, argument, get_type_hints(BUILT_IN[kind]))).questions()
         reading.questions = {question.id: question for question in questions}
     elif kind == "hub":
         name, _, rest = argument.partition(",")
@@ -173,4 +179,5 @@ class Origin:
     def questions(self) -> dict[str, Question]:
         with chdir(self.directory):
             sources = [self.source] if isinstance(self.source, str) else self.source
-            return _joined([read_source(source, self.columns).questions.values() for source in sources])
+            readings = [read_source(source, self.columns, unlabelled=True) for source in sources]
+            return _joined([reading.questions.values() for reading in readings])

@@ -1,15 +1,18 @@
 """A tiny Qwen3-VL that learns a built-in task from nothing on a CPU, for the demo and the ablation."""
 
+import random
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import set_seed
 
+from rtwi_train.core.question import Question
 from rtwi_train.data import load_questions
+from rtwi_train.data.signs import PLACES
 from rtwi_train.demo.progress import train_and_save
 from rtwi_train.demo.tiny import tiny_qwen3_vl
 from rtwi_train.models.families.qwen import Qwen3VL
@@ -53,12 +56,16 @@ class Toy:
     cold_start_level: str = "easy"
     learning_rate: float = 3e-3  # of GRPO
     cold_start_seed: int | None = None  # of one cold start that serves every seed
+    stray_share: float = 0.0  # of the demonstrations, which zoom on a random place and so teach doubt of a blank crop
+    options: str = ""  # of the task, as answers=2
 
     def cold_start(self, out: Path, seed: int, phrases: Sequence[str] = (), **settings: Any) -> None:
         """`phrases` become single tokens, and `settings` replace those above."""
         seed = seed if self.cold_start_seed is None else self.cold_start_seed
         count = self.cold_start_steps * COLD_START["per_device_train_batch_size"]
         questions = load_questions(self._source(self.cold_start_level, "train", count, seed))
+        rng = random.Random(seed)
+        questions = [_astray(question, rng) if rng.random() < self.stray_share else question for question in questions]
         calls = [Qwen3VL.write_zooms([box_for_call(box, (SIDE,) * 2) for box in q.boxes]) for q in questions[:200]]
         phrases = [*re.findall("<tool_call>(.*?)</tool_call>", "".join(calls), re.DOTALL), *phrases]
         set_seed(seed)
@@ -82,4 +89,14 @@ class Toy:
         return self._source("hard", "test", count, seed)
 
     def _source(self, level: str, split: str, count: int, seed: int) -> str:
-        return f"{self.task}:size={SIDE},find={level},split={split},count={count},seed={seed}"
+        return f"{self.task}:size={SIDE},find={level},split={split},count={count},seed={seed},{self.options}".rstrip(
+            ","
+        )
+
+
+def _astray(question: Question, rng: random.Random) -> Question:
+    """The question with its box moved to any of the places where a sign can be."""
+    [(left, top, right, bottom)] = question.boxes
+    x, y = (thousandths * SIDE / 1000 for thousandths in rng.choice(PLACES))
+    across, down = (right - left) / 2, (bottom - top) / 2
+    return replace(question, boxes=[[x - across, y - down, x + across, y + down]])
