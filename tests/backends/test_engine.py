@@ -193,8 +193,17 @@ def test_a_turn_that_only_repeats_itself_is_stopped(period, stopped_at):
     assert len(request.sample.ids) == stopped_at
 
 
-@pytest.mark.parametrize(("compiler", "sizes"), [("aot_eager", [4, 9, 17, 3]), ("inductor", [2, 2])])
-def test_decoding_compiles_whole_and_seldom_and_follows_the_adapter(folders, tmp_path, monkeypatch, compiler, sizes):
+@pytest.mark.parametrize(
+    ("name", "compiler", "sizes", "graphs"),
+    [
+        ("qwen", "aot_eager", [4, 9, 17, 3], [1, 2, 2, 2]),  # the second takes any size
+        ("qwen", "inductor", [2, 2], [1, 1]),
+        ("qwen35", "aot_eager", [2, 2], [2, 2]),  # one for each kind of layer
+    ],
+)
+def test_decoding_compiles_whole_and_seldom_and_follows_the_adapter(
+    folders, tmp_path, monkeypatch, name, compiler, sizes, graphs
+):
     """As on a GPU, through torch's own `varlen_attn`, but for its kernel and the graph. A graph break is an error."""
 
     def kernel(*arguments):
@@ -207,10 +216,10 @@ def test_decoding_compiles_whole_and_seldom_and_follows_the_adapter(folders, tmp
     monkeypatch.setattr(decoding.FlashAttention, "fits", lambda cache: True)
     monkeypatch.setattr(decoding, "Graphed", lambda function, example: function)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
-    monkeypatch.setattr(decoding, "_compiled_layer", cache(decoding._compiled_layer.__wrapped__))
+    monkeypatch.setattr(decoding, "_compiled", cache(decoding._compiled.__wrapped__))
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    trainer = tiny.scripted_trainer(folders["qwen"], tmp_path, compile_decoding=True, max_turn_tokens=4, cache_gb=0.1)
+    trainer = tiny.scripted_trainer(folders[name], tmp_path, compile_decoding=True, max_turn_tokens=4, cache_gb=0.1)
     compiled = []
     for step, size in enumerate(sizes):
         tiny.wake_lora(trainer.model, 0.05 + step / 50)
@@ -219,7 +228,7 @@ def test_decoding_compiles_whole_and_seldom_and_follows_the_adapter(folders, tmp
         drawn = torch.tensor([value for episode in group for value in episode.trace.logprob])
         torch.testing.assert_close(drawn, tiny.logps(trainer, group), rtol=1e-4, atol=0)
         compiled.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
-    assert compiled == ([1, 1] if compiler == "inductor" else [1, 2, 2, 2])  # the second takes any size
+    assert compiled == graphs
 
 
 @pytest.mark.parametrize("asked", [None, True])
@@ -232,7 +241,7 @@ def test_a_compiled_step_that_is_wrong_gives_no_token(folders, monkeypatch, caps
         decoder._modes[0] = decoder._modes[0]._replace(compiled=True)
 
     monkeypatch.setattr(decoding.Decoder, "__init__", prefer_compiled)
-    monkeypatch.setattr(decoding, "_compiled_layer", lambda: lambda *a: decoding._run_layer(*a).roll(1, -1))
+    monkeypatch.setattr(decoding, "_compiled", lambda run_layer: lambda *a: run_layer(*a).roll(1, -1))
     if asked:
         with pytest.raises(InputError, match=r"compile_decoding is on, but compiled .* off by"):
             tiny.sample(backend, environment, tiny.questions(1), 1)

@@ -52,7 +52,7 @@ def test_rows_join_read_decode_and_leave_in_any_order(kind, tuned, seed):
 
     def read(context, holder, count):
         query, new = torch.randn(count, 4, 8), torch.randn(2, count, 2, 8)
-        output = cache.extend([(context, holder, count)])(0, query, *new, 0.5)
+        output = cache.extend([(context, holder, count)])[0](0, query, *new, 0.5)
         holder.length, states[holder] = holder.length + count, torch.cat([seen(holder), new], 1)
         torch.testing.assert_close(output[-1], by_hand(query[-1], seen(context, holder)))
 
@@ -87,7 +87,7 @@ def test_a_large_bias_in_the_keys_does_not_swamp_bfloat16_scores(branches):
     query[..., 0], states[0, ..., 0] = 10, 200
     cache, prompt, own = new_cache(20, torch.bfloat16), CachedTokens(), CachedTokens()
     cache.arrange({prompt: 14}, {own: 1})
-    cache.extend([(CachedTokens(), prompt, 40)])(0, query[:40], *states[:, :40], 0.5)
+    cache.extend([(CachedTokens(), prompt, 40)])[0](0, query[:40], *states[:, :40], 0.5)
     prompt.length = 40
     [output] = decode(cache, PageByPage, [(prompt, own)], query[40:], states[:, 40:])
     torch.testing.assert_close(output.float(), by_hand(query[40], states), rtol=0, atol=0.05)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import tiny
 from rtwi_train import ColdStartConfig, ColdStartTrainer, InputError, Reasoner
 from rtwi_train.cli import main
 from rtwi_train.core.sampling import Sampling
+from rtwi_train.models.families import FAST_FAMILIES
 from rtwi_train.models.loading import load_family
 
 pytestmark = pytest.mark.slow
@@ -21,7 +23,10 @@ ROOMY = {"max_completion_length": 2000}
 
 @pytest.fixture(scope="module")
 def others(tmp_path_factory):
-    return tiny.save_models(other_models.BUILDERS, tmp_path_factory.mktemp("others"))
+    """Qwen3.5 has a fast family. Without it, it stands for any model whose own calls trl can parse."""
+    with mock.patch.dict(FAST_FAMILIES):
+        del FAST_FAMILIES["qwen3_5"]
+        yield tiny.save_models(other_models.BUILDERS, tmp_path_factory.mktemp("others"))
 
 
 @pytest.fixture(params=other_models.BUILDERS)

@@ -30,6 +30,7 @@ UPDATES = {
         "qwen25",
         {"unanimous": ["q0"], "beta": 0.5, "num_iterations": 2, "max_tokens_per_pass": 200},
     ),
+    "recurrent layers": ("qwen35", {"unanimous": ["q1"], "max_tokens_per_pass": 200, "activation_checkpointing": True}),
     "full weights": ("qwen", {"use_peft": False, "beta": 0.5, "loss_type": "grpo"}),
     "r-tap": (
         "qwen",

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
     Idefics3Config,
     Idefics3ForConditionalGeneration,
     Idefics3ImageProcessor,
@@ -30,6 +32,7 @@ from rtwi_train.backends.shared_prefix.backend import SharedPrefixBackend
 from rtwi_train.core.sampling import Sampling
 from rtwi_train.demo.tiny import tiny_qwen3_vl, train_bpe
 from rtwi_train.models.families.qwen import Qwen, Qwen3VL
+from rtwi_train.models.families.qwen35 import Qwen35
 from rtwi_train.models.loading import load_family, load_model
 from rtwi_train.rollout.environment import Environment
 from rtwi_train.rollout.episode import Episode
@@ -119,7 +122,53 @@ def text():
     return Qwen3ForCausalLM(Qwen3Config(**shape | {"initializer_range": 0.1})), processor.tokenizer
 
 
-BUILDERS = {"text": text, "qwen": qwen, "thinking": thinking, "qwen25": qwen25, "smol": smol}
+def relative_of_qwen(model_type, texts=QWEN_TEXTS, template=None, **text):
+    """Another architecture with the shapes, tokenizer and processor of the tiny Qwen3-VL."""
+    torch.manual_seed(0)
+    like, processor = tiny_qwen3_vl(texts)
+    if template:
+        processor.chat_template = (files("trl") / "chat_templates" / f"{template}.jinja").read_text()
+    config = {name: value for name, value in like.config.to_dict().items() if name != "model_type"}
+    config["text_config"] |= text
+    del config["text_config"]["model_type"], config["vision_config"]["model_type"]
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, **config))
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # a long memory. As initialised, a state forgets its prompt within a few tokens
+            parameter.data.uniform_(-6, -2)
+        elif parameter.dim() > 1 and "patch_embed" not in name:
+            parameter.data.normal_(std=parameter.size(-1) ** -0.5)
+        else:
+            parameter.data += 0.02 * torch.randn_like(parameter)
+    return model, processor
+
+
+XML_TEXTS = [Qwen35.write_zooms([[0, 0, 500, 500]])[len("<tool_call>") : -len("</tool_call>")], TEXTS[-1]]
+HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "rope_parameters": {
+        **{"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
+        **{"mrope_section": [4, 2, 2], "mrope_interleaved": True},
+    },
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 8},
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+
+def qwen35():
+    return relative_of_qwen("qwen3_5", XML_TEXTS, "qwen3_5_nothink", **HYBRID)
+
+
+def qwen35_moe():
+    shape = {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 16}
+    return relative_of_qwen("qwen3_5_moe", XML_TEXTS, "qwen3_5_nothink", **shape)
+
+
+def qwen_moe():
+    return relative_of_qwen("qwen3_vl_moe", **EXPERTS)
+
+
+BUILDERS = {build.__name__: build for build in (text, qwen, thinking, qwen25, smol, qwen35, qwen35_moe, qwen_moe)}
 
 
 def noise(width, height, seed=0):
@@ -153,11 +202,11 @@ def load(folder, tools=(), backend="shared_prefix", **settings):
 
 
 def call(family, name="image_zoom_in_tool", **arguments):
-    if isinstance(family, Qwen):
-        return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-    if family.name == "qwen3_5":
+    if family.config.model_type.startswith("qwen3_5"):
         parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
         return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+    if isinstance(family, Qwen):
+        return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
     return f"{name} {json.dumps(arguments)}"
 
 

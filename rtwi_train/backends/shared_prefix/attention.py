@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from rtwi_train.backends.shared_prefix.recurrence import Recur
 from rtwi_train.backends.shared_prefix.spans import Spans
 
 NAME = "rtwi_shared_prefix"
@@ -25,12 +26,14 @@ class Layout:
 
     def __init__(
         self,
-        attend: Attend,
+        attend: Attend | None,
         read: Tensor | None = None,
         encode: Callable[[nn.Module], ModelOutput] | None = None,
         rotation: tuple[Tensor, ...] = (),
+        recur: Recur | None = None,
     ) -> None:
         self.attend = attend
+        self.recur = recur  # what `attend` is to the others, this is to linear-attention layers
         self.read = read  # the tokens whose hidden states reach the output head; None for all
         self.encode = encode  # gives the image features, from the backbone
         self.rotation = rotation  # `rotary_tables`. If they are missing, the first `PackedLayer` makes them for all
@@ -39,6 +42,7 @@ class Layout:
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, wanted: Tensor | None = None
     ) -> Tensor:
         """The output at all tokens, or at the sorted indices `wanted`."""
+        assert self.attend is not None
         # Under autocast, norms, the rotary embedding and 4-bit layers may each leave theirs in float32.
         dtype = compute_dtype(value)
         operands = layer, query.to(dtype), key.to(dtype), value.to(dtype), scale
@@ -49,7 +53,7 @@ class Layout:
 
 
 def rotary_tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """[tokens, 1, head size]. With the sign in the sines, rotating the halves of a head is one `roll`."""
+    """[tokens, 1, rotated size]. With the sign in the sines, rotating the halves of a head is one `roll`."""
     first, second = sin[0, :, None].chunk(2, -1)
     return cos[0, :, None], torch.cat([-first, second], -1)
 

@@ -12,13 +12,14 @@ from transformers.utils import ModelOutput
 
 from rtwi_train.backends import ranks
 from rtwi_train.backends.base import AnyContinuation, Backend, Continuation, Engine, TokenScores, Transcript
-from rtwi_train.backends.shared_prefix import attention, cpu
+from rtwi_train.backends.shared_prefix import attention, cpu, delta_net
 from rtwi_train.backends.shared_prefix.attention import Attend, Layout
 from rtwi_train.backends.shared_prefix.decoding import Mode
 from rtwi_train.backends.shared_prefix.engine import SharedPrefixEngine
 from rtwi_train.backends.shared_prefix.fast_layers import FastLayers
 from rtwi_train.backends.shared_prefix.packing import pack, split_by_tokens
-from rtwi_train.backends.shared_prefix.spans import Spans
+from rtwi_train.backends.shared_prefix.recurrence import Recur, branching
+from rtwi_train.backends.shared_prefix.spans import Span, Spans
 from rtwi_train.core.batching import batches_within
 from rtwi_train.core.sampling import Sampling
 from rtwi_train.models.device import free_bytes
@@ -48,12 +49,13 @@ class SharedPrefixBackend(Backend):
     def prepare(self, model: Model) -> None:
         super().prepare(model)
         attention.install(without_peft(model))
+        delta_net.install(without_peft(model))
 
     def engine(self, sampling: Sampling, batch_size: int) -> Engine:
         return SharedPrefixEngine(self, sampling, batch_size)
 
     def claim_memory(self) -> int:
-        """Share out the memory for sampling. Returns the bytes for keys and values; image features get the rest."""
+        """Share out the memory for sampling. Returns the bytes for the cache; image features get the rest."""
         budget = self._cache_gb * 1e9 if self._cache_gb else FREE_SHARE * free_bytes(self.device)
         self._max_feature_bytes = FEATURE_SHARE * budget
         return int(budget - self._max_feature_bytes)
@@ -72,13 +74,14 @@ class SharedPrefixBackend(Backend):
         read = np.concatenate([at[transcript.sampled] for at, transcript in zip(places, transcripts, strict=True)])
         targets = self._tensor([[token for transcript in transcripts for token in transcript.trace.token_ids]])
         head = {"shift_labels": targets, "fused_lm_head": True}
-        output = self.forward(model, tokens, positions, Spans(spans, self.device), read, is_sharded(model), **head)
+        attend, recur = self._within(spans)
+        output = self.forward(model, tokens, positions, attend, recur, read, is_sharded(model), **head)
         return TokenScores(output.log_probs[0], None if output.entropy is None else output.entropy[0])
 
     def last_hidden_states(self, rows: Sequence[Continuation]) -> Tensor:
         tokens, positions, spans, places = pack(self.family, rows)
         last = np.array([at[-1] for at in places])
-        return self.forward(self.bare.model, tokens, positions, Spans(spans, self.device), last).last_hidden_state[0]
+        return self.forward(self.bare.model, tokens, positions, *self._within(spans), last).last_hidden_state[0]
 
     def forward(
         self,
@@ -86,6 +89,7 @@ class SharedPrefixBackend(Backend):
         tokens: Segment,
         positions: np.ndarray,
         attend: Attend,
+        recur: Recur | None,
         read: np.ndarray,
         in_step: bool = False,
         **head: object,
@@ -101,9 +105,13 @@ class SharedPrefixBackend(Backend):
                 position_ids=self._tensor(positions).unsqueeze(-2),
                 attention_mask=self._tensor([[[[1]]]]),  # given a 4-D mask, transformers builds none of its own
                 use_cache=False,
-                layout=Layout(attend, self._tensor(read), encode),
+                layout=Layout(attend, self._tensor(read), encode, recur=recur),
                 **head,
             )
+
+    def _within(self, spans: list[Span]) -> tuple[Attend, Recur | None]:
+        """For both kinds of layer: each span sees its context and itself, and nothing else."""
+        return Spans(spans, self.device), branching(self.family.config, spans, self.device)
 
     def _encode(self, pictures: list[Picture], in_step: bool, backbone: nn.Module) -> ModelOutput:
         """A frozen tower's features stay with their picture and serve every later pass, while there is room."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from trl.kernels import chunked_logprob
 
 BLOCK_TOKENS = 1024  # whose activations in the MLP fit in the CPU's cache
+SCAN_TOKENS = 512  # of all runs together, in one call of the recurrent layers' kernel
 LOGIT_TILE_TOKENS = 128
 PAGE_TOKENS = 128  # attention here reads whole pages
 MERGED_ROWS, PANEL_WIDTH = 256, 32
@@ -31,6 +32,11 @@ def in_blocks(function: Callable[[Tensor, Tensor], Tensor], first: Tensor, secon
     if not is_tuned(first.device) or len(first) <= BLOCK_TOKENS:
         return function(first, second)
     return torch.cat(list(map(function, first.split(BLOCK_TOKENS), second.split(BLOCK_TOKENS))))
+
+
+def scan_tokens(batch: Tensor) -> int:
+    """Of each run in [runs, tokens, channels]. In torch, the kernel's backward pass is quadratic in this."""
+    return max(SCAN_TOKENS // len(batch) // 64, 1) * 64 if is_tuned(batch.device) else batch.size(1)
 
 
 def small_logit_tiles(device: torch.device) -> AbstractContextManager[object]:

@@ -1,7 +1,8 @@
 """Decoding steps. A burst of them runs on the device, and the host looks in only at its end."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 from rtwi_train.backends.local import TokenChooser
+from rtwi_train.backends.shared_prefix import recurrence
 from rtwi_train.backends.shared_prefix.attention import Attend, Layout, rotary_tables
-from rtwi_train.backends.shared_prefix.cache import PagedCache
+from rtwi_train.backends.shared_prefix.cache import NO_SLOT, PagedCache
 from rtwi_train.backends.shared_prefix.graphs import Graphed
 from rtwi_train.backends.shared_prefix.paged_attention import FlashAttention, PageByPage, PagedAttention, Rows
 from rtwi_train.core.errors import InputError
@@ -77,24 +79,34 @@ class Decoder:
 
     def _step(self, mode: Mode, tokens: Tensor, plan: Tensor, points: Tensor, *tables: Tensor) -> tuple[Tensor, Tensor]:
         """Read one token of each row, and choose the next. Nothing here waits for the host."""
-        decoder, cache, (positions, lengths, slots, scripted) = self._decoder, self._cache, plan
+        decoder, cache, (positions, lengths, slots, scripted, state_slots) = self._decoder, self._cache, plan
         attention = mode.attention(cache, tables, lengths)
         states = decoder.embed_tokens(tokens[None])  # [1, rows, hidden size]
         rotation = decoder.rotary_emb(states, positions.expand(*self._position_axes, 1, -1))
-        run_layer, signed = _compiled_layer() if mode.compiled else _run_layer, rotary_tables(*rotation)
-        for layer, keys, values in zip(decoder.layers, cache.keys, cache.values, strict=True):
+        signed, prepared = rotary_tables(*rotation), _compiled if mode.compiled else lambda function: function
+        for index, layer in enumerate(decoder.layers):
             # Given the module, torch would compile anew for each `PackedLayer` that stands in for its forward.
             forward = layer.forward if mode.compiled else layer
-            states = run_layer(forward, states, rotation, signed, partial(attention, keys, values, slots))
+            if index in cache.states:
+                recur = partial(recurrence.step, cache.states[index], state_slots)
+                states = prepared(_run_recurrent_layer)(forward, states, recur)
+            else:
+                attend = partial(attention, *cache.pools[index], slots)
+                states = prepared(_run_layer)(forward, states, rotation, signed, attend)
         return self._chooser.choose(self._backend.bare.lm_head(decoder.norm(states[0])), points, scripted)
 
     def _repeat(self, step: Step, inputs: list[Tensor], count: int) -> tuple[Tensor, Tensor]:
         (tokens, plans, points, *tables), results = inputs, []
         stopped = torch.zeros_like(tokens, dtype=torch.bool)
         for plan, point in zip(plans[:count], points, strict=False):
+            if self._cache.states:  # the next turn needs the states as they were at the stop token
+                plan = plan.clone()
+                plan[-1].masked_fill_(stopped, NO_SLOT)
             tokens, measures = step(tokens, plan, point, *tables)
             results.append((tokens, measures))
-            if tokens.is_cpu and stopped.logical_or_(torch.isin(tokens, self._stop_ids)).all():  # no wait to look
+            if tokens.is_cpu or self._cache.states:
+                stopped |= torch.isin(tokens, self._stop_ids)
+            if tokens.is_cpu and stopped.all():  # on a CPU, looking costs no wait
                 break
         all_tokens, all_measures = zip(*results, strict=True)
         return torch.stack(all_tokens), torch.stack(all_measures)
@@ -107,7 +119,9 @@ class Decoder:
         rows = [burst.rows[row] for row in order]
         positions, lengths = np.array([(own.next_position, own.length + 1) for _, own in rows]).T
         slots = np.stack([self._cache.slots(own, own.length, own.length + len(steps)) for _, own in rows], 1)
-        plans = np.stack([positions + steps, lengths + steps, slots, burst.scripted[:, order]], 1)  # [steps, 4, rows]
+        state_slots = np.broadcast_to([own.state_slot for _, own in rows], slots.shape)
+        columns = positions + steps, lengths + steps, slots, burst.scripted[:, order], state_slots
+        plans = np.stack(columns, 1)  # [steps, 5, rows]
         arrays = [burst.last_tokens[order], plans, *mode.attention.tables(self._cache, rows)]
         flat = torch.from_numpy(np.concatenate([array.ravel() for array in arrays])).to(self._cache.device)
         parts = flat.split([array.size for array in arrays])
@@ -115,19 +129,33 @@ class Decoder:
         return [tokens, on_device, torch.from_numpy(burst.points[:, order]).to(self._cache.device), *tables]
 
     def _checked_step(self, burst: Burst, mode: Mode, inputs: list[Tensor]) -> Step:
-        """Running a step again is harmless: it writes the same places of the cache."""
+        """Running a step again writes the same keys and values to the same places, so only states must be put back."""
         step: Step = partial(self._step, mode)
         if mode == REFERENCE:
             return step
         if mode.compiled and mode.attention is FlashAttention:
-            step = Graphed(step, [inputs[0], inputs[1][0], inputs[2][0], *inputs[3:]])
-        tokens, measures = (result[:, : len(burst.rows)] for result in self._repeat(step, inputs, CHECKED_STEPS))
+            with self._keeping_states(burst):
+                step = Graphed(step, [inputs[0], inputs[1][0], inputs[2][0], *inputs[3:]])
+        with self._keeping_states(burst):
+            tokens, measures = (result[:, : len(burst.rows)] for result in self._repeat(step, inputs, CHECKED_STEPS))
         same_tokens = burst._replace(points=burst.points[: len(tokens)], scripted=tokens.cpu().numpy())
-        _, expected = self._repeat(partial(self._step, REFERENCE), self._inputs(same_tokens, REFERENCE), len(tokens))
+        with self._keeping_states(burst):
+            reference = partial(self._step, REFERENCE)
+            _, expected = self._repeat(reference, self._inputs(same_tokens, REFERENCE), len(tokens))
         error = (measures - expected).abs().mean().item()
         if expected.isfinite().all() and not error <= TOLERANCES[self._cache.keys[0].dtype.itemsize]:
             raise ValueError(f"its log-probabilities are off by {error:.2g}")
         return step
+
+    @contextmanager
+    def _keeping_states(self, burst: Burst) -> Iterator[None]:
+        slots = torch.tensor([NO_SLOT, *{own.state_slot for _, own in burst.rows}], device=self._cache.device)
+        kept = [(pool, pool[slots]) for pool in self._cache.state_pools]
+        try:
+            yield
+        finally:
+            for pool, states in kept:
+                pool[slots] = states
 
     def _give_up(self, mode: Mode, error: Exception) -> None:
         if mode == REFERENCE or isinstance(error, torch.OutOfMemoryError):
@@ -149,7 +177,12 @@ def _run_layer(
     return layer(states, position_embeddings=rotation, layout=Layout(attend, rotation=signed))
 
 
+def _run_recurrent_layer(layer: Callable[..., Tensor], states: Tensor, recur: recurrence.Recur) -> Tensor:
+    """A function of its own, because torch limits how often each is compiled."""
+    return layer(states, position_embeddings=None, layout=Layout(None, recur=recur))
+
+
 @cache
-def _compiled_layer() -> Callable[..., Tensor]:
-    """One compilation serves every layer, because the weights are among its inputs."""
-    return torch.compile(_run_layer, fullgraph=True)
+def _compiled(run_layer: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """One compilation serves every layer of a kind, because the weights are among its inputs."""
+    return torch.compile(run_layer, fullgraph=True)

@@ -9,7 +9,7 @@ import torch
 from rtwi_train.backends.base import Request, Transcript
 from rtwi_train.backends.local import TokenChooser
 from rtwi_train.backends.shared_prefix.attention import compute_dtype
-from rtwi_train.backends.shared_prefix.cache import CachedTokens, PagedCache, bytes_a_token
+from rtwi_train.backends.shared_prefix.cache import CachedTokens, PagedCache, bytes_a_state, bytes_a_token
 from rtwi_train.backends.shared_prefix.decoding import BURST, Burst, Decoder
 from rtwi_train.backends.shared_prefix.fast_layers import FastLayers
 from rtwi_train.core.batching import batches_within
@@ -67,8 +67,9 @@ class SharedPrefixEngine:
         with backend.autocast():
             dtype = compute_dtype(embeddings)
         self._fast_layers = FastLayers(backend.model, sampling=True, may_merge=dtype == embeddings.dtype)
-        could_use = 2 * batch_size * (backend.family.context_length + 256) * bytes_a_token(config, dtype)
-        self._cache = PagedCache(config, dtype, backend.device, min(backend.claim_memory(), could_use))
+        longest = (backend.family.context_length + 256) * bytes_a_token(config, dtype) + 2 * bytes_a_state(config)
+        max_bytes = min(backend.claim_memory(), 2 * batch_size * longest)
+        self._cache = PagedCache(config, dtype, backend.device, max_bytes, batch_size)
         self._decoder = Decoder(backend, self._cache, self._chooser)
         self._rows: dict[Transcript, Row] = {}  # oldest first
         self._prompts: dict[Segment, CachedTokens] = {}
@@ -102,14 +103,22 @@ class SharedPrefixEngine:
         rows = [row for row in self._rows.values() if not row.request.is_over]
         prompts: dict[Segment, int] = {}
         traces: dict[CachedTokens, int] = {}
-        for row in rows:
+
+        def admit(row: Row, pages: int, headroom: int = 0) -> bool:
+            nonlocal free
             shared = 0 if row.prompt in prompts else cache.pages_for(len(row.prompt) - 1)
-            own = max(cache.pages_for(row.length + BURST), len(row.own.pages))
-            joins = bool(traces) and not row.own.pages
-            if shared + own + joins * int(HEADROOM * cache.capacity) > free:
-                break
+            holders = len(prompts) + len(traces) + 1 + (row.prompt not in prompts)
+            if shared + pages + headroom > free or holders > cache.state_slots:
+                return False
             prompts.setdefault(row.prompt, shared)
-            traces[row.own], free = own, free - shared - own
+            traces[row.own], free = pages, free - shared - pages
+            return True
+
+        for row in rows:
+            pages = max(cache.pages_for(row.length + BURST), len(row.own.pages))
+            joins = bool(traces) and not row.own.pages
+            if not admit(row, pages, joins * int(HEADROOM * cache.capacity)):
+                break
         if not traces:
             qid, tokens = rows[0].request.transcript.trace.qid, len(rows[0].prompt) + rows[0].length
             raise InputError(
@@ -118,13 +127,8 @@ class SharedPrefixEngine:
             )
         running, self._is_full = rows[: len(traces)], len(traces) < len(rows)
         for row in self._rows.values():
-            if row.own in traces:
-                continue
-            shared = 0 if row.prompt in prompts else cache.pages_for(len(row.prompt) - 1)
-            if row.request.is_over and row.own.pages and shared + len(row.own.pages) <= free:  # it waits for a tool
-                prompts.setdefault(row.prompt, shared)
-                traces[row.own], free = len(row.own.pages), free - shared - len(row.own.pages)
-            else:
+            waits_for_tool = row.request.is_over and row.own.pages
+            if row.own not in traces and not (waits_for_tool and admit(row, len(row.own.pages))):
                 row.own = CachedTokens()
         self._prompts = {prompt: self._prompts.get(prompt) or CachedTokens() for prompt in prompts}
         cache.arrange({self._prompts[prompt]: pages for prompt, pages in prompts.items()}, traces)
@@ -136,16 +140,14 @@ class SharedPrefixEngine:
         self._read(
             [Reading(CachedTokens(), cached, Segment(prompt.ids[:-1], prompt.pictures)) for prompt, cached in new]
         )
-        for row in rows:
-            if not row.own.length:
-                row.own.next_position = self._prompts[row.prompt].next_position
+        self._cache.branch([(self._prompts[row.prompt], row.own) for row in rows if not row.own.length])
         behind = (row for row in rows if row.own.length < row.length - 1)
         self._read([Reading(self._prompts[row.prompt], row.own, row.unread()) for row in behind])
 
     def _read(self, readings: list[Reading]) -> None:
         backend = self._backend
         for batch in batches_within(readings, Reading.cost, TOKENS_AT_ONCE):
-            attend = self._cache.extend([(context, holder, len(segment)) for context, holder, segment in batch])
+            attend, recur = self._cache.extend([(context, holder, len(segment)) for context, holder, segment in batch])
             positions = []
             for _, holder, segment in batch:
                 of_segment, holder.next_position = backend.family.positions(segment, holder.next_position)
@@ -153,7 +155,9 @@ class SharedPrefixEngine:
                 holder.length += len(segment)
                 holder.pictures += len(segment.pictures)
             tokens = Segment.join(reading.segment for reading in batch)
-            backend.forward(backend.bare.model, tokens, np.concatenate(positions, -1), attend, read=np.array([0]))
+            backend.forward(
+                backend.bare.model, tokens, np.concatenate(positions, -1), attend, recur, read=np.array([0])
+            )
 
     def _decode(self, rows: list[Row]) -> None:
         """A burst. What a row draws after its turn has ended is dropped."""

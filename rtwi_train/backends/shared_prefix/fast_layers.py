@@ -9,13 +9,17 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
+from rtwi_train.backends.shared_prefix.delta_net import DeltaNetForward
 from rtwi_train.backends.shared_prefix.layer import PackedLayer
 from rtwi_train.backends.shared_prefix.lora import is_plain_lora, lora_for_sampling, lora_for_training
 from rtwi_train.models.parts import is_sharded
 
-_DECODERS = ("Llama", "Qwen2", "Qwen3", "Qwen2_5_VL", "Qwen3VLText")
+_DECODERS = ("Llama", "Qwen2", "Qwen3", "Qwen2_5_VL", "Qwen3VLText", "Qwen3VLMoeText", "Qwen3_5", "Qwen3_5Moe")
 _LAYERS, _NORMS = ({name + part for name in _DECODERS} for part in ("DecoderLayer", "RMSNorm"))
-_PATCH_EMBEDDINGS = ("Qwen2_5_VisionPatchEmbed", "Qwen3VLVisionPatchEmbed")
+_ZERO_CENTRED_NORMS = ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")  # they multiply by 1 + weight
+_PATCH_EMBEDDINGS = {
+    name + "VisionPatchEmbed" for name in ("Qwen2_5_", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Qwen3_5Moe")
+}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MERGE_BYTES = 2**31
 
@@ -44,7 +48,8 @@ class FastLayers:
     def _add(self, module: nn.Module) -> bool:
         """Whether the module is free of others' wrappers and hooks, which its parent's fast forward would skip."""
         parts_are_free = [self._add(part) for part in module.children()]
-        if not all(parts_are_free) or "forward" in vars(module):
+        is_wrapped = "forward" in vars(module) and not isinstance(module.forward, DeltaNetForward)
+        if not all(parts_are_free) or is_wrapped:
             return False
         if forward := self._fast_forward(module):
             self._forwards[module] = forward
@@ -56,6 +61,8 @@ class FastLayers:
             return lora_for_sampling(module, self._may_merge) if self._sampling else lora_for_training(module)
         if kind in _PATCH_EMBEDDINGS and type(module.proj) is nn.Conv3d:
             return partial(_embed_patches, module.proj)
+        if kind in _ZERO_CENTRED_NORMS:
+            return partial(_zero_centred_norm, module.weight, module.eps)
         if kind in _NORMS:
             return partial(_fused_norm, module.weight, module.variance_epsilon)
         if kind in _LAYERS:
@@ -67,6 +74,11 @@ def _embed_patches(convolution: nn.Conv3d, patches: Tensor) -> Tensor:
     """Its kernel is as large as a patch, so it is a linear layer."""
     weight = convolution.weight.flatten(1)
     return linear(patches.view(-1, weight.size(1)).to(weight.dtype), weight, convolution.bias)
+
+
+def _zero_centred_norm(weight: Tensor, epsilon: float, states: Tensor) -> Tensor:
+    """In float32, because 1 + weight in 16 bits would lose most of the weight's digits."""
+    return _fused_norm(1 + weight.float(), epsilon, states).to(weight.dtype)
 
 
 def _fused_norm(weight: Tensor, epsilon: float, states: Tensor) -> Tensor:

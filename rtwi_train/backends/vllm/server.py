@@ -26,7 +26,9 @@ KEY_VARIABLE = "VLLM_API_KEY"
 LOGPROBS = TOP_TOKENS + 1  # the sampled token takes one place, even when it is not among the likeliest
 STREAM_TIMEOUT = 900  # seconds without a token; a request may queue behind long ones
 RETRY_SECONDS = 1.0
-_SUPPORTED_LORA = re.compile(r".*\.language_model\.layers\.\d+\.\w+\.(\w+)\.lora_[AB]\.(default\.)?weight")
+_SUPPORTED_LORA = re.compile(
+    r".*\.language_model\.layers\.\d+\.\w+\.(?:shared_expert\.)?(\w+)\.lora_[AB]\.(default\.)?weight"
+)
 
 
 class Refused(InputError):
@@ -180,7 +182,7 @@ class VLLMServer:
 def check_family(family: Family) -> None:
     """Refuse a model whose images vLLM would not read as we do."""
     if not isinstance(family, Qwen):
-        raise InputError(f"only Qwen3-VL and Qwen2.5-VL can be sampled with vLLM, not a {family.name} model")
+        raise InputError(f"only Qwen3.5, Qwen3-VL and Qwen2.5-VL can be sampled with vLLM, not a {family.name} model")
 
 
 def server_for_rank(urls: str, rank: int) -> str:

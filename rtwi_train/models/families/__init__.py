@@ -7,12 +7,18 @@ from rtwi_train.core.errors import InputError
 from rtwi_train.models.families.base import Family, FastFamily, Processor
 from rtwi_train.models.families.generic import generic_family
 from rtwi_train.models.families.qwen import Qwen3VL, Qwen25VL
+from rtwi_train.models.families.qwen35 import Qwen35
 from rtwi_train.models.families.smolvlm import SmolVLM
 from rtwi_train.models.families.text import Text
 
 TEXT_MODEL_TYPES = ("llama", "qwen2", "qwen3")
-FAST_FAMILIES: dict[str, type[FastFamily]] = {"qwen3_vl": Qwen3VL, "qwen2_5_vl": Qwen25VL, "idefics3": SmolVLM}
-FAST_FAMILIES |= dict.fromkeys(TEXT_MODEL_TYPES, Text)
+FAST_FAMILIES: dict[str, type[FastFamily]] = {
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), Qwen35),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), Qwen3VL),
+    "qwen2_5_vl": Qwen25VL,
+    "idefics3": SmolVLM,
+    **dict.fromkeys(TEXT_MODEL_TYPES, Text),
+}
 
 
 def check_architecture(config: PreTrainedConfig) -> None:

@@ -24,7 +24,7 @@ from rtwi_train.models.families.base import (
 )
 from rtwi_train.models.segment import Picture, Segment
 
-_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _FORMAT = "Reason inside <think></think>. Then either call a tool, or put the answer alone inside <answer></answer>."
 _CALL_HELP = 'Write a call as <tool_call>\n{"name": NAME, "arguments": {...}}\n</tool_call>'
 
@@ -67,7 +67,7 @@ class Qwen(FastFamily):
 
     def read_calls(self, reply: str, schemas: list[Schema]) -> list[Call]:
         calls = []
-        for match in _CALL.finditer(reply):
+        for match in CALL.finditer(reply):
             call = written if isinstance(written := read_json(match[1]), dict) else {}
             calls.append(Call(call.get("name"), call.get("arguments", {}), match.span()))
         return calls

@@ -119,6 +119,14 @@ def decoding(out):
     return {"bursts": bursts, "elsewhere": elsewhere, "failed": failed, "fast": fast, "reference": logprobs()[0]}
 
 
+def recurrent_turns(out):
+    """Qwen3.5's states under a graph, over turns that end inside a burst; then the update's view of the same tokens."""
+    args = RTWIConfig(output_dir=out, **RUN | GROUP | tiny.SETTINGS)
+    trainer = RTWITrainer(str(MODELS / "qwen35"), args, reward_terms=[tiny.variety])
+    with tiny.forced(trainer.environment.family):
+        return train(trainer)
+
+
 def planted_bug(out):
     """A layer multiplies by a tensor that is left on the CPU, which no test on a CPU would notice."""
     model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype="bfloat16")
@@ -140,6 +148,7 @@ CASES = {
     "users_kernelised_peft_model": users_kernelised_peft_model,
     "qwen25": partial(other_family, "qwen25"),
     "smol": partial(other_family, "smol"),
+    "qwen35": recurrent_turns,
     "cold_start": cold_start,
     "rtap": rtap,
     "eval": evaluate,
