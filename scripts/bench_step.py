@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from bench.workload import Workload
 
 WORKS = {"grpo": "grpo", "sft": "sft", "eval": "evaluation"}
+NO_FLOORS = ("qwen3_5", "qwen3_5_moe", "qwen3_vl_moe")  # the floors count dense layers with full attention
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}  # of the relative difference between the two sides' results
 
 
@@ -94,7 +95,8 @@ def measure(work: "Workload", args: argparse.Namespace, url: str | None = None) 
     dtype, name = dtype_name(), WORKS[args.work]
     ours = in_fresh_process(f"ours.{name}", work, ranks=work.ranks)
     ours_result, line = ours.pop("check"), {"dtype": dtype, "ours": ours}
-    if args.floors and name == "grpo" and not (work.beta or work.train_vision or work.iterations > 1 or work.ranks > 1):
+    is_simple = not (work.beta or work.train_vision or work.iterations > 1 or work.ranks > 1)
+    if args.floors and name == "grpo" and is_simple and work.family.config.model_type not in NO_FLOORS:
         ours["floor_seconds"] = in_fresh_process("floors.floor_seconds", work)
     if args.ours_only:
         return line
@@ -181,7 +183,8 @@ def option_parser() -> argparse.ArgumentParser:
     parser.add_argument("--sides", nargs="+", type=positive, default=[512, 1024, 2048], help="of the overview")
     parser.add_argument("--jsonl", action="store_true", help="print a line of JSON for each side")
     parser.add_argument("--work", choices=WORKS, default="grpo", help="a training step, or `rtwi eval`")
-    parser.add_argument("--model", default="tiny", help="a random Qwen3-VL (tiny, deep, 2b, 8b), a folder or Hub id")
+    models = "a random Qwen3-VL (tiny, deep, 2b, 8b), tiny-qwen3.5, a folder or a Hub id"
+    parser.add_argument("--model", default="tiny", help=models)
     parser.add_argument("--image", type=Path, help="a photograph, in place of noise")
     for flag, default, text in (
         ("--repeats", 1, "timed batches, after one that warms up"),

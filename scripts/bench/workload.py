@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from transformers import AutoModelForImageTextToText, Qwen3VLConfig
+from transformers import AutoModelForImageTextToText, Qwen3_5Config, Qwen3VLConfig
+from trl.chat_template_utils import qwen3_5_nothink_chat_template
 
 from rtwi_train.backends.sampling import Sample
 from rtwi_train.core.question import Question
@@ -22,6 +23,7 @@ from rtwi_train.core.settings import SYSTEM_PROMPT, Settings, overridden
 from rtwi_train.demo.tiny import tiny_qwen3_vl
 from rtwi_train.models.families.base import Family
 from rtwi_train.models.families.qwen import Qwen3VL
+from rtwi_train.models.families.qwen35 import Qwen35
 from rtwi_train.models.loading import has_fast_bfloat16, load_family
 from rtwi_train.rollout.environment import Environment
 from rtwi_train.rollout.episode import Episode
@@ -42,6 +44,7 @@ SHAPES: dict[str, Any] = {  # of Qwen3-VL: text, vision, vocabulary
     "2b": ((2048, 6144, 28, 16, 8, 128), (1024, 4096, 24, 16, [5, 11, 17]), 151_936),
     "8b": ((4096, 12288, 36, 32, 8, 128), (1152, 4304, 27, 16, [8, 16, 24]), 151_936),
 }
+SHAPES["tiny-qwen3.5"] = SHAPES["tiny"]  # three of its four layers are recurrent, with heads of the real size
 QUESTION = "What is in the corner?"
 WARM_UP_SIDE = 64
 
@@ -52,18 +55,32 @@ def dtype_name() -> str:
 
 def save_random_model(shape: str, folder: Path) -> None:
     text, vision, vocabulary = SHAPES[shape]
-    call = Qwen3VL.write_zooms([[0, 0, 500, 500]]).removeprefix("<tool_call>").removesuffix("</tool_call>")
+    family = Qwen35 if shape.endswith("qwen3.5") else Qwen3VL
+    call = family.write_zooms([[0, 0, 500, 500]]).removeprefix("<tool_call>").removesuffix("</tool_call>")
     like, processor = tiny_qwen3_vl([call, SYSTEM_PROMPT, QUESTION, json.dumps(Toolbox().schemas)])
     config = like.config.to_dict()
     sections = [text[-1] * share // 32 for share in (6, 5, 5)]
     config["text_config"] |= {**dict(zip(_TEXT, text, strict=True)), "vocab_size": vocabulary}
     config["text_config"]["rope_parameters"] |= {"mrope_section": sections, "rope_theta": 5e6}
     config["vision_config"] |= {**dict(zip(_VISION, vision, strict=True)), "out_hidden_size": text[0]}
+    if family is Qwen35:
+        processor.chat_template = qwen3_5_nothink_chat_template
+    typed = _as_qwen35(config) if family is Qwen35 else Qwen3VLConfig.from_dict(config)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = AutoModelForImageTextToText.from_config(Qwen3VLConfig.from_dict(config), dtype=dtype_name())
+        model = AutoModelForImageTextToText.from_config(typed, dtype=dtype_name())
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+
+
+def _as_qwen35(config: dict[str, Any]) -> Qwen3_5Config:
+    """From a Qwen3-VL's config. As in Qwen3.5, a quarter of each head is rotated."""
+    text, vision = config.pop("text_config"), config.pop("vision_config")
+    del config["model_type"], text["model_type"], vision["model_type"], vision["deepstack_visual_indexes"]
+    heads, sections = text["hidden_size"] // 128, [text["head_dim"] * share // 64 for share in (3, 3, 2)]
+    text |= {"linear_num_key_heads": heads, "linear_num_value_heads": heads}
+    text["rope_parameters"] |= {"mrope_section": sections, "partial_rotary_factor": 0.25}
+    return Qwen3_5Config(text_config=text, vision_config=vision, **config)
 
 
 @dataclass
