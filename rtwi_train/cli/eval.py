@@ -40,6 +40,7 @@ class EvalOptions(ModelOptions, ColumnOptions):
     judge_url: str | None = option(None, "An OpenAI-compatible endpoint that grades free text; none to match by rule.")
     judge_model: str | None = option(None, "The model that the judge's endpoint serves.")
     export_mixed: Path | None = option(None, "Save questions that the last model gets only at times.", metavar="FILE")
+    dry_run: bool = option(False, "Print the conversation and its limits. No weights are loaded, and no server called.")
 
     def __post_init__(self) -> None:
         if self.judge_url in (None, "", NO_JUDGE):
@@ -65,11 +66,12 @@ def run(argv: list[str]) -> None:
     if grader := grader_for(args.grader, adapters or [model], args.judge_url):
         for questions in sets.values():
             grader.check(questions)
-    judge_url = NO_JUDGE if grader else args.judge_url
+    judge_url = NO_JUDGE if grader or args.dry_run else args.judge_url
     judges = {data: judge_for(sets[data], judge_url, args.judge_model, "--judge-") for data in folders}
     # torch loads once the input is known to be good.
     from rtwi_train.backends import ranks
-    from rtwi_train.evaluation.run import Candidate, evaluate
+    from rtwi_train.evaluation.model import EvaluatedModel
+    from rtwi_train.evaluation.run import Candidate, dry_run, evaluate
 
     ranks.join()
     models: dict[str, str | None] = {adapter: adapter for adapter in adapters}
@@ -80,6 +82,11 @@ def run(argv: list[str]) -> None:
         for name, adapter in models.items()
         for control in dict.fromkeys([None, *args.controls])
     ]
+    if args.dry_run:
+        evaluated = EvaluatedModel(model, list(adapters), options, dry=True)
+        for data, questions in sets.items() if ranks.rank() == 0 else ():
+            print(f"Data: {data}, {len(questions):,} questions\n{dry_run(evaluated, candidates, questions)}")
+        return
     for data, out in folders.items():
         questions, origin = sets[data], Origin.of(data, args.columns)
         summaries = evaluate(
@@ -87,7 +94,10 @@ def run(argv: list[str]) -> None:
         )
         if not summaries:  # not the first rank
             continue
-        rows = table.model_rows(summaries), table.method_rows(summaries)
+        voted = summaries
+        if vote.mode == "offline" and given.keys() & {"warmup", "consensus"}:  # they shape only the online replay
+            voted = summaries | {f"{name}, replayed online": summary["online"] for name, summary in summaries.items()}
+        rows = table.model_rows(summaries), table.method_rows(voted)
         print(table.format_tables(*rows, remarks=table.notes(summaries)))
         if args.export_mixed:
             count = export_mixed(out / TRACES, name := [*models][-1], questions, args.export_mixed)

@@ -25,18 +25,18 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]
 
 def read_config(path: Path, depth: int = 1) -> dict[str, Entry]:
     """A file's entries, over those of the file that its `extends` names relative to it."""
-    entries = _read_file(path)
+    entries = _read_file(path, depth)
     if "extends" not in entries:
         return entries
     name, source = entries.pop("extends")
     if not isinstance(name, str) or not (path.parent / name).is_file():
         raise InputError(f"{source}: extends must name one file, relative to {path.parent}/, not {name!r:.100}")
-    if depth == MAX_DEPTH:
+    if depth >= MAX_DEPTH:
         raise InputError(f"{source}: extends {name} makes a circle, or a chain of more than {MAX_DEPTH} files")
     return read_config(path.parent / name, depth + 1) | entries
 
 
-def _read_file(path: Path) -> dict[str, Entry]:
+def _read_file(path: Path, depth: int) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     try:
         with path.open("rb") as file:
@@ -47,16 +47,26 @@ def _read_file(path: Path) -> dict[str, Entry]:
             name = str(key.value).replace("-", "_")
             if name in entries:
                 raise InputError(f"{name} is set twice, the second time on line {key.start_mark.line + 1}")
-            value = [*map(_value, node.value)] if isinstance(node, yaml.SequenceNode) else _value(node)
+            is_list = isinstance(node, yaml.SequenceNode)
+            value = [_value(item, path, depth) for item in node.value] if is_list else _value(node, path, depth)
             entries[name] = Entry(value, f"{path}, line {key.start_mark.line + 1}")
     except (OSError, InputError) as error:
-        raise InputError(f"{path}: {getattr(error, 'strerror', error)}") from None
+        raise InputError(f"{getattr(error, 'filename', path)}: {getattr(error, 'strerror', error)}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{path}: not valid YAML: {error}") from None
     return entries
 
 
-def _value(node: yaml.Node) -> object:
+def _value(node: yaml.Node, path: Path, depth: int) -> object:
     """Plain values stay text, as on the command line, for YAML would make `no` false and `010` eight."""
+    if "\b" in node.value:
+        raise InputError(f"line {node.start_mark.line + 1}: in double quotes, \\b is a backspace; write \\\\boxed")
+    if node.tag == "!file":  # the text of a file beside this one
+        try:
+            return (path.parent / str(node.value)).read_text(encoding="utf-8-sig").removesuffix("\n")
+        except UnicodeError:
+            raise InputError(f"{node.value} is not UTF-8 text; save it as that") from None
+    if node.tag == "!config" and depth < MAX_DEPTH:  # the entries of a config beside this one
+        return {name: entry.value for name, entry in read_config(path.parent / str(node.value), depth + 1).items()}
     is_plain = isinstance(node, yaml.ScalarNode) and node.tag.endswith((":bool", ":int", ":float", ":timestamp"))
     return node.value if is_plain else _Loader("").construct_document(node)

@@ -47,6 +47,8 @@ class Option:
             return self._adapter.validate_python(given, strict=isinstance(value, bool))  # or True would pass for 1
         except ValidationError as error:
             first = error.errors()[0]
+            if first["type"] == "value_error":  # from a validator of ours, in its own words
+                raise InputError(f"{self.name}: {first['ctx']['error']}") from None
             expected = _EXPECTED.get(first["type"].partition("_")[0]) or first["msg"].rpartition("should be ")[2]
             raise InputError(f"{self.name} must be {expected}, not {first['input']!r:.100}") from None
 

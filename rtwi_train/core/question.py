@@ -67,10 +67,13 @@ class Question:
         return {**fields, "problem": self.question, "solution": self.answer}
 
     @property
+    def option_lines(self) -> str:
+        return "\n".join(f"{letter}. {option}" for letter, option in lettered(self.options).items())
+
+    @property
     def text(self) -> str:
-        """What the model reads: the question, then one lettered line for each option."""
-        lines = (f"{letter}. {option}" for letter, option in lettered(self.options).items())
-        return "\n".join([self.question, *lines]) if self.options else self.question
+        """The question, then one lettered line for each option."""
+        return f"{self.question}\n{self.option_lines}" if self.options else self.question
 
     @property
     def turns(self) -> list[tuple[str, str]]:

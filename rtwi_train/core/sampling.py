@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.options import check, option, refuse_unused
 from rtwi_train.core.plugins import Function
-from rtwi_train.core.settings import DTYPES
+from rtwi_train.core.settings import DTYPES, Settings
 
 PAPER_BUDGET = 32  # traces a question
 
@@ -45,10 +45,15 @@ class SamplerOptions:
     compile_decoding: bool | None = option(None, COMPILE_HELP)
     use_vllm: bool = option(False, "Start a vLLM server on this process's device, and sample on it.")
     vllm_server_options: str | None = option(None, SERVER_OPTIONS_HELP)
+    default_settings: dict[str, Any] | None = option(None, "In a config: settings for a model that has none saved.")
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of settings and sampling options, by name
 
     def __post_init__(self) -> None:
         check(self)
+        try:
+            Settings(**self.default_settings or {})
+        except (InputError, TypeError) as error:
+            raise InputError(f"default_settings: {error}") from None
         if self.use_vllm and self.vllm_url:
             raise InputError("use_vllm starts a server, and vllm_url names one that runs; give only one of them")
         if self.use_vllm or self.vllm_url:

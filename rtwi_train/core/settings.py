@@ -3,20 +3,25 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, PositiveFloat, PositiveInt
 
+from rtwi_train.core.conversation import OPTIONS, QUESTION, Schema, checked_template, read_zoom_schema
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import json_object, read_json, replacing
 from rtwi_train.core.options import check, option
 from rtwi_train.core.question import ZOOM_TOOL
 
 Options = TypeVar("Options", bound=Any)
+QuestionTemplate = Annotated[str, AfterValidator(partial(checked_template, QUESTION))]
+OptionsTemplate = Annotated[str, AfterValidator(partial(checked_template, OPTIONS))]
+ZoomSchema = Annotated[Schema, BeforeValidator(read_zoom_schema)]
 
 FILE_NAME = "rtwi_settings.json"
-FORMAT_VERSION = 3  # 1 had no cycles, and 2 no zoom or tool_timeout
+FORMAT_VERSION = 4  # 1 had no cycles, 2 no zoom or tool_timeout, and 3 no templates, zoom_schema or after_results
 DTYPES = ("float32", "bfloat16", "float16")
 CONTROLS = NO_TOOL, CROP_WITHHELD = "no-tool", "crop-withheld"
 
@@ -29,6 +34,7 @@ SYSTEM_PROMPT = (
 
 @dataclass(frozen=True)
 class Settings:
+    # Older files lack the later fields, so a new field's default must be what happened before it existed.
     system_prompt: str = option(SYSTEM_PROMPT, "The system prompt.")
     describe_tools: bool = option(True, "Put the tools' schemas in the prompt. A cold-started model can do without.")
     min_pixels: PositiveInt = option(256 * 256, "Overviews of a smaller area are enlarged.")
@@ -42,6 +48,10 @@ class Settings:
     min_cycles: PositiveInt = option(1, "Cycles that a trace is prompted through, whether it asks or not.")
     zoom: bool = option(True, "Offer the built-in zoom tool.")
     tool_timeout: PositiveFloat = option(60.0, "Seconds that a call of one of your own tools may take.")
+    question_template: QuestionTemplate = option(QUESTION, "The user's message, around {question} with its options.")
+    options_template: OptionsTemplate = option(f"\n{OPTIONS}", "What follows a question that has lettered {options}.")
+    zoom_schema: ZoomSchema | None = option(None, "Describe the zoom with this JSON schema, or with qwen-agent's.")
+    after_results: str | None = option(None, "Text after the crops and other results of a turn's calls.")
 
     def __post_init__(self) -> None:
         check(self)

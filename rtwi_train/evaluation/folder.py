@@ -10,12 +10,12 @@ from typing import Any
 from rtwi_train.core.errors import InputError, refuse_changes
 from rtwi_train.core.files import absolute, json_object, naming, occupying, refuse_foreign, starts_like, write_json
 from rtwi_train.core.question import Question
+from rtwi_train.core.settings import Settings
 from rtwi_train.data import ORIGIN_FILE
 from rtwi_train.data.fingerprints import question_digest, questions_digest
 
 FORMAT_VERSION = 1
 MANIFEST, TRACES, SUMMARY, REPORT = "run.json", "traces.jsonl", "summary.json", "report.html"
-_SINCE_ADDED = {"max_cycles": 1, "min_cycles": 1}  # what a run that does not name them had
 _TRACE_START = b'{"version":'
 
 Key = tuple[str, str]  # model and qid
@@ -68,7 +68,8 @@ def claim(folder: Path, shared: Json, models: Mapping[str, Json], questions: Seq
         done = {key for path in [*folder.glob(TRACES), *_shards(folder)] for key, _ in _whole_questions(path)}
         if done:
             earlier, started = read_manifest(folder), {name for name, _ in done}
-            kept = {name: _SINCE_ADDED | model for name, model in earlier["models"].items() if name in started}
+            defaults = vars(Settings())  # a setting that is newer than the run was at its default
+            kept = {name: defaults | model for name, model in earlier["models"].items() if name in started}
             problem = f"{folder} already holds a run with other settings, so choose another folder"
             if "questions" in earlier:  # each has a digest, so the unfinished ones are free to change
                 del earlier["shared"]["questions"]

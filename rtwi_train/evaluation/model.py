@@ -37,8 +37,8 @@ PAPER_LIMITS = {"max_turn_tokens": 51_200, "max_completion_length": 51_200}  # f
 class EvaluatedModel:
     """The weights are loaded when they are first needed, and with a server never."""
 
-    def __init__(self, model: str | None, adapters: Sequence[str], options: SamplerOptions) -> None:
-        """A fully fine-tuned checkpoint of the model may stand among the `adapters`."""
+    def __init__(self, model: str | None, adapters: Sequence[str], options: SamplerOptions, dry: bool = False) -> None:
+        """A fully fine-tuned checkpoint of the model may stand among the `adapters`. `dry` calls no server."""
         self._whole = {name for name in adapters if _is_whole_model(name)}
         if self._whole and (options.vllm_url or options.use_vllm):
             raise InputError(f"{min(self._whole)} is no adapter, so a vLLM server cannot take it; give it as --model")
@@ -49,20 +49,22 @@ class EvaluatedModel:
         self._options, self.family = options, load_family(self.name)
         if others := [name for name in self._whole if load_family(name).name != self.family.name]:
             raise InputError(f"{min(others)} is not a {self.family.name} model, as {self.name} is")
-        self._sampling = overridden(paper_sampling(self.family), options.overrides)
+        self.sampling = overridden(paper_sampling(self.family), options.overrides)
         self._backend: Backend | None = None
         self._adapter: str | None = None
         settings = [self.environment(adapter).settings for adapter in adapters] or [self.environment(None).settings]
-        self.server = self._connect(adapters) if options.vllm_url or options.use_vllm else None
+        is_served = options.vllm_url or options.use_vllm
+        self.server = self._connect(adapters) if is_served and not dry else None
         if self.server:
             self.dtype = self.server.dtype
-        else:
+        elif not is_served:
             self.dtype = options.dtype or ("bfloat16" if has_fast_bfloat16() else "float32")
             self._new_backend = choose_backend(vars(options), self.family, *settings)
 
     def environment(self, adapter: str | None) -> Environment:
         """The conversation that the adapter was trained with, or else the model."""
-        return Environment.load(self.family, adapter, self._options.tools, self._options.overrides, PAPER_LIMITS)
+        untrained = PAPER_LIMITS | (self._options.default_settings or {})
+        return Environment.load(self.family, adapter, self._options.tools, self._options.overrides, untrained)
 
     def use(self, adapter: str | None) -> None:
         """Put an adapter on the base model, in place of the last one."""
@@ -91,7 +93,7 @@ class EvaluatedModel:
     def sampler(self, environment: Environment) -> Sampler:
         """For the adapter that is in `use`."""
         new_engine = partial(VLLMEngine, self.server) if self.server else cast(Backend, self._backend).engine
-        return Sampler(environment, new_engine, self._sampling, self._options.batch_size)
+        return Sampler(environment, new_engine, self.sampling, self._options.batch_size)
 
     def wave_size(self, vote: VoteOptions) -> int:
         """How many of a question's traces are sampled together."""

@@ -26,6 +26,8 @@ from rtwi_train.evaluation.results import Results
 from rtwi_train.grading.graders import GRADERS, Grader
 from rtwi_train.grading.judge import Judge, JudgeError
 from rtwi_train.metrics.tally import Summary, require_graded
+from rtwi_train.rollout.environment import Environment
+from rtwi_train.rollout.preview import preview
 from rtwi_train.rtwi.voting import VoteOptions
 
 
@@ -83,13 +85,12 @@ def sampled(
 
     After the block, it fails if any questions could not be asked.
     """
-    adapters, first = [candidate.adapter for candidate in candidates if candidate.adapter], ranks.rank() == 0
+    first = ranks.rank() == 0
     with ExitStack() as stack:
         with ranks.together():
             candidates = _distinct(candidates, out)
             evaluated.family.check_questions(questions)
-            # The base model is asked as the first adapter is, so that the two compare.
-            environments = {c.name: evaluated.environment(c.adapter or next(iter(adapters), None)) for c in candidates}
+            environments = _environments(evaluated, candidates)
             done: set[folder.Key] = set()
             if first:
                 shared = _describe_run(evaluated, vote, options) | {"seed": seed, "judge": judge and judge.model}
@@ -117,7 +118,7 @@ def sampled(
             with ranks.together(ranks.BRIEFLY):
                 evaluated.use(adapter)
                 torch.manual_seed(derived_seed(seed, finished, ranks.rank()))  # a continued run draws new numbers
-                groups = evaluated.sample(share, replace(environments[name], control=candidate.control), vote, skip)
+                groups = evaluated.sample(share, environments[name], vote, skip)
                 shown = tqdm(groups, name, len(share), unit="question", disable=not first)
                 _append(folder.trace_file(out, ranks.rank()), name, shown, grader or judge)
             with ranks.together():
@@ -129,6 +130,22 @@ def sampled(
             if unasked:
                 heading = f"{len(unasked)} questions could not be asked. Mend them and run again; the rest are kept:"
                 raise InputError("\n".join([heading, *unasked[:MAX_PROBLEMS_SHOWN]]))
+
+
+def dry_run(evaluated: EvaluatedModel, candidates: Sequence[Candidate], questions: Sequence[Question]) -> str:
+    """How the first question would be asked, once for all candidates that are asked alike."""
+    evaluated.family.check_questions(questions)
+    names: dict[str, list[str]] = {}
+    for name, environment in _environments(evaluated, candidates).items():
+        names.setdefault(preview(environment, questions[0]), []).append(name)
+    sampling = ", ".join(f"{name} {value}" for name, value in vars(evaluated.sampling).items())
+    return "\n".join(f"For {', '.join(alike)}\nSampling: {sampling}\n{shown}\n" for shown, alike in names.items())
+
+
+def _environments(evaluated: EvaluatedModel, candidates: Sequence[Candidate]) -> dict[str, Environment]:
+    """By name. The base model is asked as the first adapter is, so that the two compare."""
+    first = next((candidate.adapter for candidate in candidates if candidate.adapter), None)
+    return {c.name: replace(evaluated.environment(c.adapter or first), control=c.control) for c in candidates}
 
 
 def _distinct(candidates: Sequence[Candidate], out: Path) -> list[Candidate]:

@@ -4,16 +4,18 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from jinja2 import TemplateError
 from PIL import Image
 
+from rtwi_train.core.conversation import OPTIONS, QUESTION, as_described
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.plugins import Function
 from rtwi_train.core.question import IMAGE_MARKER, ZOOM_TOOL, Question
 from rtwi_train.core.settings import CROP_WITHHELD, NO_TOOL, ZOOM_ADVICE, Settings, load_settings, overridden
 from rtwi_train.data.images import question_image
-from rtwi_train.models.families.base import Family, Shape
+from rtwi_train.models.families.base import Family, Message, Shape
 from rtwi_train.models.segment import Picture, Segment
 from rtwi_train.rollout.dialogue import Dialogue, dialogue_for
 from rtwi_train.rollout.tools import Toolbox
@@ -48,6 +50,12 @@ class Environment:
         settings = overridden(saved, overrides)
         toolbox.has_zoom &= settings.zoom
         settings = replace(settings, zoom=toolbox.has_zoom)
+        if overrides.get("zoom_schema") and not (settings.describe_tools and settings.zoom and family.reads_images):
+            raise InputError("zoom_schema would be ignored: it needs describe_tools, the built-in zoom and images")
+        if overrides.get("after_results") and not (toolbox.names and family.reads_images):
+            raise InputError("after_results would be ignored: this model has no tool to call")
+        if settings.after_results and family.reads_images:
+            family.observation([family.blank_picture()], settings.after_results)  # raises if it cannot be shown
         return cls(family, settings, toolbox, dialogue_for(settings))
 
     def open_image(self, question: Question, index: int = 0) -> "SourceImage | None":
@@ -58,18 +66,19 @@ class Environment:
         """`opened` holds the question's images, where they are open already. `added` ends the last message."""
         known = enumerate(opened or [None] * len(question.images))
         sources = [source or SourceImage(self, question_image(question, index)) for index, source in known]
-        turns = [(role, list(filter(None, re.split(f"({IMAGE_MARKER})", text)))) for role, text in question.turns]
-        turns[-1][1].extend(filter(None, [added]))
+        turns = _worded_turns(question, self.settings)
+        turns[-1][1].extend([_text(added)] if added else [])
         turns.sort(key=lambda turn: turn[0] != "system")
         try:
             question.check_markers()
             if added == IMAGE_MARKER:
                 raise ValueError(f"the tools' reset returned {IMAGE_MARKER}, which would place an image")
-            template = self._template(tuple((role, tuple(map(_edges, parts))) for role, parts in turns))
+            shape = ((role, tuple(part and (part.before, part.after) for part in parts)) for role, parts in turns)
+            template = self._template(tuple(shape))
         except (ValueError, TemplateError) as error:
             raise InputError(f"question {question.id!r}: {error}") from None
         overviews = (source.overview for source in sources)
-        contents = [next(overviews) if part == IMAGE_MARKER else part.strip() for _, parts in turns for part in parts]
+        contents = [part.text if part else next(overviews) for _, parts in turns for part in parts]
         tokens = self.family.fill(template, contents)
         if len(tokens) >= self.family.context_length:
             raise InputError(
@@ -84,6 +93,17 @@ class Environment:
             image = Image.new("RGB", image.size, "grey")
         return self.family.picture(image, self.settings.crop_min_pixels, self.settings.crop_max_pixels)
 
+    def write_calls(self, calls: Sequence[tuple[str, Message]]) -> str:
+        """From each call's name and arguments. Zooms keep to the schema that the prompt shows."""
+        if schema := self.settings.zoom_schema:
+            calls = [(name, as_described(given, schema) if name == ZOOM_TOOL else given) for name, given in calls]
+        return self.family.write_calls(calls)
+
+    def write_zooms(self, boxes: Sequence[Sequence[int]]) -> str:
+        """Calls that zoom into the first image."""
+        calls = [(ZOOM_TOOL, {"bbox_2d": list(box)}) for box in boxes]
+        return self.write_calls(calls) if self.settings.zoom_schema else self.family.write_zooms(boxes)
+
     @cached_property
     def _template(self) -> Callable[[Shape], str]:
         return lru_cache(maxsize=256)(self._render)
@@ -95,13 +115,38 @@ class Environment:
         if describe and self.dialogue.instruction:
             system = f"{system} {self.dialogue.instruction}".lstrip()
         several = sum(parts.count(None) for _, parts in shape) > 1
-        schemas = self.toolbox.schemas if several else self.toolbox.schemas_for_one_image
+        schemas = self.toolbox.described(self.settings.zoom_schema, several)
         return self.family.prompt_template(system, schemas if describe and self.control != NO_TOOL else [], shape)
 
 
-def _edges(part: str) -> tuple[str, str] | None:
-    start = len(part) - len(part.lstrip())
-    return None if part == IMAGE_MARKER else (part[:start], part[start + len(part.strip()) :])
+class _Text(NamedTuple):
+    before: str  # white space, and the settings' words, which may hold special tokens
+    text: str  # from the data, so it can spell none
+    after: str
+
+
+def _text(piece: str) -> _Text | None:
+    start, text = len(piece) - len(piece.lstrip()), piece.strip()
+    return None if piece == IMAGE_MARKER else _Text(piece[:start], text, piece[start + len(text) :])
+
+
+def _worded_turns(question: Question, settings: Settings) -> list[tuple[str, list[_Text | None]]]:
+    """Roles and parts, with None for an image. The template opens at the last turn's first words."""
+    opening, _, closing = settings.question_template.partition(QUESTION)
+    if question.options:
+        heading, _, ending = settings.options_template.partition(OPTIONS)
+        question = replace(question, question=question.question + heading + question.option_lines, options=())
+        closing = ending + closing
+    turns = [(role, [*map(_text, filter(None, re.split(f"({IMAGE_MARKER})", text)))]) for role, text in question.turns]
+    parts = turns[-1][1]
+    for index, part in enumerate(parts):
+        if part and part.text:
+            parts[index], opening = part._replace(before=part.before + opening), ""
+    if parts and (last := parts[-1]):
+        parts[-1] = last._replace(after=last.after + opening + closing)
+    elif opening or closing:
+        parts.append(_Text(opening, "", closing))
+    return turns
 
 
 @dataclass(frozen=True)

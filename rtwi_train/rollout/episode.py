@@ -97,7 +97,7 @@ class Episode(Transcript):
         if environment.toolbox.user_tools:  # boxes and errors say all that the zoom returns
             turn.results = [None if isinstance(result, View) else str(result) for result in results]
         shown = [self._picture(result) if isinstance(result, View) else str(result) for result in results]
-        if not self._read(observation := environment.family.observation(shown)):
+        if not self._read(observation := environment.family.observation(shown, environment.settings.after_results)):
             self._stop("token_limit")
             return
         views = [result for result in results if isinstance(result, View)]

@@ -70,13 +70,14 @@ class Toolbox:
 
     @cached_property
     def schemas(self) -> list[Schema]:
-        return [_schema(ZOOM_TOOL, self._zoom)] * self.has_zoom + self._user_schemas
+        """Of all that the tools take, whatever the prompt says."""
+        return self.described(None, several_images=True)
 
-    @cached_property
-    def schemas_for_one_image(self) -> list[Schema]:
-        """DeepEyes' models know a zoom without img_idx, so they hear of it only when a question has several images."""
-        zoom = zoom_first_by_pixels if self._zoom is zoom_by_pixels else self._zoom
-        return [_schema(ZOOM_TOOL, zoom)] * self.has_zoom + self._user_schemas
+    def described(self, zoom_schema: Schema | None, several_images: bool) -> list[Schema]:
+        """The schemas that the prompt shows. `zoom_schema` replaces our words, and changes nothing about the zoom."""
+        # DeepEyes' models know a zoom without img_idx, so they hear of it only when a question has several images.
+        zoom = zoom_first_by_pixels if self._zoom is zoom_by_pixels and not several_images else self._zoom
+        return [zoom_schema or _schema(ZOOM_TOOL, zoom)] * self.has_zoom + self._user_schemas
 
     def is_users(self, call: Call) -> bool:
         return isinstance(call.name, str) and call.name in self.user_tools

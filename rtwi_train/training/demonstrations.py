@@ -115,7 +115,7 @@ class Demonstrations:
         recorded = script.turns or [(family.write_reply(reply), []) for reply in self._replies(prompt)]
         count = len(script.written or recorded)
         replayed = ((*turn, self._kept_results(script, number)) for number, turn in enumerate(recorded))
-        turns = _rendered(script, episode, family) if script.written else replayed
+        turns = _rendered(script, episode, self._environment) if script.written else replayed
         for number, (text, ids, results) in enumerate(turns, 1):
             going_on = episode.take_turn(Sample(_turn_ids(family, text, ids)), results) is not None
             if going_on != (number < count):
@@ -137,7 +137,7 @@ class Demonstrations:
         family, question, replies = self._environment.family, prompt.question, []
         if prompt.sources and question.boxes and ZOOM_TOOL in self._environment.toolbox.names:
             size, extent = prompt.sources[0].image.size, prompt.sources[0].view.extent
-            replies.append(family.write_zooms([box_for_call(box, size, extent) for box in question.boxes]))
+            replies.append(self._environment.write_zooms([box_for_call(box, size, extent) for box in question.boxes]))
         # Not seeded by the id alone: a built-in scene is, and the guesses would give its answer away.
         rng = random.Random(f"cycles of {question.id}")
 
@@ -148,14 +148,16 @@ class Demonstrations:
         return self._environment.dialogue.demonstration([*replies, family.write_answer(_gold(question))], guess, rng)
 
 
-def _rendered(script: Script, episode: Episode, family: Family) -> Iterator[tuple[str, list[int], list[Result]]]:
+def _rendered(
+    script: Script, episode: Episode, environment: Environment
+) -> Iterator[tuple[str, list[int], list[Result]]]:
     """Written turns in the model's syntax, with the results to show. Each must be played before the next is made."""
-    question = script.question
+    question, family = script.question, environment.family
     for turn in script.written:
         reply = turn.reply
         if turn.calls:
             calls = [_in_pixels(*call, episode.views) for call in turn.calls] if family.boxes_in_pixels else turn.calls
-            reply = f"{reply}\n{family.write_calls(calls)}"
+            reply = f"{reply}\n{environment.write_calls(calls)}"
         elif not extract_answer(reply):
             reply = f"{'' if reply == question.answer else reply}\n{family.write_answer(_gold(question))}"
         yield family.write_reply(reply.strip(), turn.reasoning), [], _stored_results(question, turn)

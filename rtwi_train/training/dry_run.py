@@ -2,10 +2,8 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 
 from rtwi_train.core.errors import InputError
@@ -14,6 +12,7 @@ from rtwi_train.metrics.table import printable
 from rtwi_train.models.families.base import Call, FastFamily, Schema
 from rtwi_train.rollout.environment import Environment
 from rtwi_train.rollout.episode import Episode
+from rtwi_train.rollout.preview import render
 from rtwi_train.rollout.tools import Failure
 from rtwi_train.rollout.zoom import View
 from rtwi_train.training.checkpoints import checkpoint_to_resume
@@ -69,9 +68,7 @@ def describe_run(args: RunOptions, processes: int) -> str:
             f"Model: {family.config.name_or_path} ({family.name}{', Thinking' * family.thinking})",
             *lines,
             *([data.try_rewards(episode, environment)] if isinstance(data, Task) else []),
-            f"A scripted trace of question {scripts[0].question.id!r}: {len(episode.prompt):,} tokens of prompt and "
-            f"{len(episode.suffix):,} after it. The loss covers what is between ⟦ and ⟧.\n",
-            *map(printable, _render(environment, episode).split("\n")),
+            render(environment, episode),
             "\nAll checks passed. No weights were loaded.",
         ]
     )
@@ -134,13 +131,3 @@ def _with_box(environment: Environment, question: Question) -> Question:
     source = environment.open_image(question)
     corners = [[side / 4 for side in source.view.box]] if source else []
     return replace(question, boxes=question.boxes[:1] or corners)
-
-
-def _render(environment: Environment, episode: Episode) -> str:
-    family, sampled = environment.family, set(episode.sampled)
-    text = family.tokens.decode(episode.prompt.ids)
-    for is_sampled, places in groupby(range(len(episode.suffix)), sampled.__contains__):
-        part = family.tokens.decode([episode.suffix.ids[at] for at in places])
-        text += f"⟦{part}⟧" if is_sampled else part
-    token = family.image_token
-    return re.sub(f"(?:{re.escape(token)})+", lambda run: f"{token} x {len(run[0]) // len(token)} ", text)

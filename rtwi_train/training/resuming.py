@@ -139,6 +139,7 @@ def _unrecorded_options(checkpoint: Path, state: Record) -> Record:
     return {
         "the list of tools": settings.pop("tools"),
         "grader": None,
+        **asdict(Settings()),
         **settings,
         **_lora_options(lora),
         **({"model_name_or_path": lora["base_model_name_or_path"]} if lora else {}),

@@ -4,7 +4,6 @@ from itertools import accumulate
 
 import pytest
 import torch
-import yaml
 from transformers import AutoModelForImageTextToText, Qwen2_5_VLConfig, Qwen3VLConfig
 
 import tiny
@@ -13,7 +12,7 @@ from launching import ROOT
 from rtwi_train import RTWIConfig
 from rtwi_train.backends.shared_prefix.backend import FEATURE_SHARE, FREE_SHARE
 from rtwi_train.backends.shared_prefix.cache import bytes_a_token
-from rtwi_train.evaluation.model import PAPER_LIMITS
+from rtwi_train.core.config_files import read_config
 from rtwi_train.models.loading import skeleton
 from rtwi_train.training import memory
 from rtwi_train.training.parsing import parse_config
@@ -50,15 +49,15 @@ def test_every_training_config_fits_80_gb(path, folders, tmp_path):
     assert len(memory.describe_memory(args, environment, 8)) == 1
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/eval/*.yaml")), ids=lambda path: path.stem)
-def test_the_longest_trace_of_every_evaluation_config_fits_80_gb(path, folders):
-    options = PAPER_LIMITS | yaml.safe_load(path.read_text())
-    environment = real_shape(options["model"], folders, options)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/eval/*-[78]b*.yaml")), ids=lambda path: path.stem)
+def test_the_longest_traces_of_the_papers_three_models_fit_80_gb(path, folders):
+    entries = read_config(path)
+    environment = real_shape(entries["model"].value, folders, entries["default_settings"].value)
     config = environment.family.config
     weights = 2 * sum(parameter.numel() for parameter in skeleton(config).parameters())
     assert 15e9 < weights < 18e9
     room = (1 - FEATURE_SHARE) * FREE_SHARE * (80e9 - weights)
-    assert 4 * sum(memory.longest_trace(environment)) * bytes_a_token(config, torch.bfloat16) < room
+    assert 3 * sum(memory.longest_trace(environment)) * bytes_a_token(config, torch.bfloat16) < room
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,9 @@ def assert_refused(args, cause):
 def make_first_release(folder):
     for path in [*folder.rglob(RECORD), *folder.rglob(MANIFEST)]:
         path.unlink()
+    for path in folder.rglob("rtwi_settings.json"):
+        stored = json.loads(path.read_text())
+        path.write_text(json.dumps({name: value for name, value in stored.items() if "template" not in name}))
 
 
 KNOWN_FROM_ANY_CHECKPOINT = [
@@ -75,6 +78,7 @@ KNOWN_FROM_ANY_CHECKPOINT = [
     ({"lora_r": 4}, "lora_r was 16 and is now 4"),
     ({"use_peft": False}, "use_peft was True and is now False"),
     ({"max_turns": 2}, "max_turns was 4 and is now 2"),
+    ({"question_template": "Q: {question}"}, "question_template was '{question}' and is now 'Q: {question}'"),
     ({"reward_terms": None}, r"rewards was \['variety'\] and is now \[\]"),
     ({"tools": [f"{__name__}:rotate"]}, "tools was .* and is now .*'rotate'"),
     ({"per_device_train_batch_size": 4}, "per_device_train_batch_size was 8 and is now 4"),

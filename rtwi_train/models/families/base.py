@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
-from itertools import count
+from itertools import chain, count
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from rtwi_train.core.conversation import Schema as Schema
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.question import ZOOM_TOOL as ZOOM_TOOL
 from rtwi_train.core.question import Question
@@ -23,9 +24,8 @@ from rtwi_train.models.tokens import Tokens, slot
 
 Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase
 Message = dict[str, Any]  # of a chat template, or a part of its content
-Schema = dict[str, Any]  # a tool's JSON schema
-# Of a prompt: each turn's role and parts. A part is None for an image, and for a text the white space around it,
-# which a template may trim.
+# Of a prompt: each turn's role and parts. A part is None for an image. For a text, it is what comes before and after:
+# the settings' wording, which may hold special tokens, and white space, which a chat template may trim.
 Shape = tuple[tuple[str, tuple[tuple[str, str] | None, ...]], ...]
 
 IMAGE_PART = {"type": "image"}
@@ -55,6 +55,7 @@ class Family(ABC):
     reads_images: ClassVar[bool] = True
     boxes_in_pixels: ClassVar[bool] = False  # of the overview as the model sees it; else from 0 to 1000
     system_prompt: ClassVar[str] = SYSTEM_PROMPT
+    after_results: ClassVar[str] = ""  # where the setting of this name is not given
 
     def __init__(self, config: PreTrainedConfig, processor: Processor) -> None:
         self.config, self.processor = config, processor
@@ -146,14 +147,21 @@ class Family(ABC):
         template = self._render_prompt("\n\n".join(filter(None, [*systems, system])), schemas, messages)
         is_image = [edges is None for _, parts in shape for edges in parts]
         if template.count(self.image_token) > sum(is_image) or template.count("\0") > 2 * is_image.count(False):
-            raise InputError(f"the system prompt and tool descriptions cannot hold {self.image_token} or NUL")
+            raise InputError(
+                f"the system prompt, templates and tool descriptions cannot hold {self.image_token} or NUL"
+            )
         if template.count(self.image_token) + template.count("\0") // 2 < len(is_image):
             raise InputError("this model's chat template leaves out a part of the prompt")
         return template
 
-    def observation(self, results: Sequence[str | Picture]) -> Segment:
-        """What follows a reply that made calls, from its closing token to the start of the next reply."""
-        return self.fill(self._observation_template(tuple(isinstance(item, Picture) for item in results)), results)
+    def observation(self, results: Sequence[str | Picture], after: str | None = None) -> Segment:
+        """What follows a reply that made calls, from its closing token to the start of the next reply.
+
+        `after` ends the last result, and may hold special tokens.
+        """
+        is_picture = tuple(isinstance(item, Picture) for item in results)
+        template = self._observation_template(is_picture, self.after_results if after is None else after)
+        return self.fill(template, results)
 
     def follow_up(self, text: str) -> Segment:
         """The same, for a message from the user."""
@@ -176,12 +184,18 @@ class Family(ABC):
     def _render_with_system(self, system: str, turns: list[Message], **options: object) -> str:
         return self._render([message("system", text_part(system)), *turns] if system else turns, **options)
 
-    def _render_results(self, results: list[Message]) -> str:
-        return self._after_reply([message("user", *results)])
+    def _render_results(self, results: list[list[Message]]) -> str:
+        """From the parts of each result."""
+        return self._after_reply([message("user", *chain(*results))])
 
-    def _render_observation(self, is_picture: tuple[bool, ...]) -> str:
+    def _render_observation(self, is_picture: tuple[bool, ...], after: str) -> str:
         slots = map(slot, range(len(is_picture)))
-        return self._render_results([IMAGE_PART if picture else text_part(next(slots)) for picture in is_picture])
+        results = [[IMAGE_PART if picture else text_part(next(slots))] for picture in is_picture]
+        if after:
+            results[-1].append(text_part(after))
+        if after.strip() not in (template := self._render_results(results)):
+            raise InputError("this model's chat template leaves out after_results")
+        return template
 
     def _after_reply(self, messages: list[Message]) -> str:
         history = [message("user", text_part("?")), message("assistant", text_part(REPLY))]

@@ -96,19 +96,19 @@ class ToolCallingFamily(GenericFamily):
         return calls
 
     def write_calls(self, calls: Sequence[tuple[str, Message]]) -> str:
-        text = self._render_calls(calls, [text_part("")] * len(calls))
+        text = self._render_calls(calls, [[text_part("")]] * len(calls))
         text = text[opening.start() :] if (opening := self._call_opening.search(text)) else ""
         return text[: self._first_stop(text)].strip()
 
     def _render_prompt(self, system: str, schemas: list[Schema], turns: list[Message]) -> str:
         return self._render_with_system(system, turns, tools=schemas or None)
 
-    def _render_results(self, results: list[Message]) -> str:
+    def _render_results(self, results: list[list[Message]]) -> str:
         calls = [(ZOOM_TOOL, {"label": "last-argument"})] * len(results)
         text = self._render_calls(calls, results).rpartition("last-argument")[2]
         return text[self._first_stop(text) :]
 
-    def _render_calls(self, named: Sequence[tuple[str, Message]], results: list[Message]) -> str:
+    def _render_calls(self, named: Sequence[tuple[str, Message]], results: list[list[Message]]) -> str:
         """A turn of calls and their results, which some templates show only together."""
         ids = [f"call{number:05d}" for number in range(len(results))]
         calls = [
@@ -116,7 +116,7 @@ class ToolCallingFamily(GenericFamily):
             for call_id, (name, given) in zip(ids, named, strict=True)
         ]
         answers = [
-            {**message("tool", result), "name": name, "tool_call_id": call_id}
+            {**message("tool", *result), "name": name, "tool_call_id": call_id}
             for call_id, (name, _), result in zip(ids, named, results, strict=True)
         ]
         turn = {**message("assistant", text_part("")), "tool_calls": calls}

@@ -93,8 +93,8 @@ class Qwen3VL(Qwen):
     def _render_prompt(self, system: str, schemas: list[Schema], turns: list[Message]) -> str:
         return self._render_with_system(system, turns, tools=schemas or None)
 
-    def _render_results(self, results: list[Message]) -> str:
-        return self._after_reply([message("tool", result) for result in results])
+    def _render_results(self, results: list[list[Message]]) -> str:
+        return self._after_reply([message("tool", *result) for result in results])
 
 
 class Qwen25VL(Qwen):
@@ -107,6 +107,7 @@ class Qwen25VL(Qwen):
         "Answer the question about the image. When a detail is too small to see, zoom in on it first. "
         f"{_FORMAT} If there are options, give the letter."
     )
+    after_results = _FORMAT
 
     def write_zooms(self, boxes: Sequence[Sequence[int]]) -> str:
         return _tagged((ZOOM_TOOL, {"bbox_2d": list(box), "label": "detail"}) for box in boxes)
@@ -119,10 +120,8 @@ class Qwen25VL(Qwen):
             system = "\n".join([system, "<tools>", *map(json.dumps, schemas), "</tools>", _CALL_HELP]).lstrip()
         return self._render_with_system(system, turns)
 
-    def _render_results(self, results: list[Message]) -> str:
-        return super()._render_results(
-            [text_part("<tool_response>"), *results, text_part(f"{_FORMAT}</tool_response>")]
-        )
+    def _render_results(self, results: list[list[Message]]) -> str:
+        return super()._render_results([[text_part("<tool_response>")], *results, [text_part("</tool_response>")]])
 
 
 def _tagged(calls: Iterable[tuple[str, Message]]) -> str:

@@ -67,8 +67,8 @@ class SmolVLM(FastFamily):
     def write_reply(self, reply: str, reasoning: str = "") -> str:
         return " " + super().write_reply(reply, reasoning)
 
-    def _render_results(self, results: list[Message]) -> str:
-        return self._after_reply([message("user", result) for result in results])
+    def _render_results(self, results: list[list[Message]]) -> str:
+        return self._after_reply([message("user", *result) for result in results])
 
     def _tile_text(self, name: str, side: int) -> str:
         return _BORDER + name + self.image_token * (side // self._token_side) ** 2
