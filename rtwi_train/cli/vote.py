@@ -18,6 +18,13 @@ from rtwi_train.rtwi.voting import ABLATIONS, METHODS, Unavailable, Vote, VoteOp
 
 SWEPT = ("budget", "warmup", "alpha", "tau", "consensus")
 ALIASES = {"sc": ["majority"], "ablations": ["majority", *ABLATIONS, "rtwi"]}
+ONLINE_ONLY = ("warmup", "consensus")
+READ_BY = {  # the options that only some methods read
+    **dict.fromkeys(("alpha", "tau"), ("rtwi", *ABLATIONS)),
+    **dict.fromkeys(ONLINE_ONLY, ("rtwi", *ABLATIONS, "cisc", "deepconf", "self-certainty")),
+    **dict.fromkeys(("deepconf_keep", "deepconf_window"), ("deepconf",)),
+    "cisc_temperature": ("cisc",),
+}
 VOTING = [
     replace(item, type=GenericAlias(list, item.type), flag={**item.flag, "metavar": "X"})
     if item.name in SWEPT
@@ -49,9 +56,9 @@ def run(argv: list[str]) -> None:
     title = "voting (default: all traces, or as a live run voted; several values make a sweep)"
     args, given = parse("vote", VoteCommandOptions, argv, {title: VOTING})
     methods = [*dict.fromkeys(method for name in args.method for method in ALIASES.get(name, [name]))] or None
-    for name in given:
-        if methods and (baseline := name.partition("_")[0]) in METHODS and baseline not in methods:
-            raise InputError(f"--{name.replace('_', '-')} needs --method {baseline}")
+    for name in sorted(given.keys() & READ_BY.keys()):
+        if methods and not {*methods} & {*READ_BY[name]}:
+            raise InputError(f"--{name.replace('_', '-')} needs --method {' or '.join(READ_BY[name])}")
     swept = {name: list(dict.fromkeys(given.get(name) or [None])) for name in SWEPT}
     points = [dict(zip(SWEPT, values, strict=True)) for values in product(*swept.values())]
     labels = [{name: value for name, value in point.items() if len(swept[name]) > 1} for point in points]
@@ -60,6 +67,8 @@ def run(argv: list[str]) -> None:
         for model, group in model_groups(args.traces):
             if model not in tallies:
                 options = [overridden(group.live or VoteOptions(), given | point) for point in points]
+                if options[0].mode == "offline" and (unused := [name for name in ONLINE_ONLY if name in given]):
+                    raise InputError(f"--{unused[0]} needs --mode online")  # which is a live run's default
                 tallies[model] = [Tally(point, methods) for point in options]
             for tally, label in zip(tallies[model], labels, strict=True):
                 votes = tally.add(group)
