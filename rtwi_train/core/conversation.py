@@ -1,6 +1,8 @@
 """The settings that word a conversation. A template is text with one placeholder, and is never evaluated."""
 
+import ast
 import json
+from importlib.metadata import PackageNotFoundError, distribution
 from typing import Any
 
 from rtwi_train.core.question import IMAGE_MARKER, ZOOM_TOOL
@@ -22,14 +24,9 @@ def checked_template(placeholder: str, template: str) -> str:
 
 def read_zoom_schema(given: object) -> Schema:
     """As chat templates take it, from `qwen-agent`, a mapping or its JSON. The function alone will do."""
+    given = _qwen_agent_zoom() if given == "qwen-agent" else given
     try:
-        if given == "qwen-agent":
-            from qwen_agent.tools import ImageZoomInToolQwen3VL as tool
-
-            given = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
         read = json.loads(given if isinstance(given, str) else json.dumps(given))
-    except ImportError as error:
-        raise ValueError(f"{error}. Install the extra: pip install -e '.[qwen-agent]'") from None
     except (json.JSONDecodeError, TypeError) as error:
         raise ValueError(f"it is neither qwen-agent nor a schema in JSON ({error})") from None
     schema = read if isinstance(read, dict) and "function" in read else {"type": "function", "function": read}
@@ -38,6 +35,17 @@ def read_zoom_schema(given: object) -> Schema:
             if name == ZOOM_TOOL and others.keys() <= ZOOM_DEFAULTS.keys():
                 return schema
     raise ValueError(f"it must describe {ZOOM_TOOL}, with the parameter bbox_2d and at most label and img_idx besides")
+
+
+def _qwen_agent_zoom() -> Schema:
+    """Read from the package's source: importing it would replace the handlers of SIGINT and SIGTERM."""
+    try:
+        source = distribution("qwen-agent").locate_file("qwen_agent/tools/image_zoom_in_qwen3vl.py").read_text("utf-8")
+    except (PackageNotFoundError, FileNotFoundError):
+        raise ValueError("it needs the extra of that name: pip install -e '.[qwen-agent]'") from None
+    [tool] = (node for node in ast.parse(source).body if isinstance(node, ast.ClassDef))
+    values = {ast.unparse(node.targets[0]): node.value for node in tool.body if isinstance(node, ast.Assign)}
+    return {"name": ZOOM_TOOL, **{name: ast.literal_eval(values[name]) for name in ("description", "parameters")}}
 
 
 def as_described(arguments: dict[str, object], schema: Schema) -> dict[str, object]:

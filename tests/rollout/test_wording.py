@@ -1,8 +1,10 @@
 """The settings that word a conversation, wherever a model is asked."""
 
 import json
+import subprocess
 import sys
 from dataclasses import replace
+from importlib.metadata import PackageNotFoundError
 from pathlib import Path
 from unittest import mock
 
@@ -44,6 +46,11 @@ WORDING = {
 def environment_of(folder, **settings):
     options = tiny.SETTINGS | {"describe_tools": True, "max_completion_length": 2000} | settings
     return Environment.load(tiny.load_family(folder), None, (), options)
+
+
+@pytest.fixture
+def folder_of(folders, tmp_path):
+    return lambda name: folders.get(name) or tiny.save_models({name: other_models.BUILDERS[name]}, tmp_path)[name]
 
 
 def played(environment, question, *replies):
@@ -99,7 +106,7 @@ def test_the_template_goes_around_the_words_and_images_keep_their_places(questio
     ],
 )
 def test_a_bad_file_is_refused_before_the_data_is_read(tmp_path, capsys, monkeypatch, line, cause):
-    monkeypatch.setitem(sys.modules, "qwen_agent.tools", None)
+    monkeypatch.setattr("rtwi_train.core.conversation.distribution", mock.Mock(side_effect=PackageNotFoundError))
     (path := tmp_path / "prompt.yaml").write_text(line)
     with pytest.raises(SystemExit):
         main(["eval", "--config", str(path), "--data", "absent.jsonl", "--out", str(tmp_path / "out")])
@@ -155,11 +162,8 @@ def test_the_tokens_are_those_of_the_models_own_template_and_processor(folders):
 
 @slow
 @pytest.mark.parametrize("name", ["qwen25", "smol", "gemma3", "glm4v", "qwen3_5"])
-def test_other_families_read_all_of_the_wording(folders, tmp_path, name):
-    folder = (
-        folders.get(name) or tiny.save_models({name: (tiny.BUILDERS | other_models.BUILDERS)[name]}, tmp_path)[name]
-    )
-    environment = environment_of(folder, **WORDING)
+def test_other_families_read_all_of_the_wording(folder_of, name):
+    environment = environment_of(folder_of(name), **WORDING)
     episode = played(environment, tiny.questions(1)[0], environment.write_zooms([[0, 0, 50, 50]] * 2))
     text = conversations.text_of(environment, episode)
     assert len(episode.suffix.pictures) == 2 and "Reason inside" not in text
@@ -167,13 +171,18 @@ def test_other_families_read_all_of_the_wording(folders, tmp_path, name):
         assert text.count(words) == 1
 
 
-@slow
-@pytest.mark.parametrize("name", ["qwen", "thinking", "qwen25"])
-def test_qwen_agents_schema_is_shown_and_its_calls_work_and_are_taught(folders, name):
-    from qwen_agent.tools import ImageZoomInToolQwen3VL
+@pytest.fixture(scope="module")
+def function():
+    """The zoom as Qwen-Agent gives it to a model. In another process, for the package takes over signals."""
+    program = "import json, qwen_agent.tools as t; print(json.dumps(t.ImageZoomInToolQwen3VL().function))"
+    return json.loads(subprocess.check_output([sys.executable, "-c", program]))
 
-    function = ImageZoomInToolQwen3VL().function
-    environment = environment_of(folders[name], zoom_schema="qwen-agent")
+
+@slow
+@pytest.mark.parametrize("name", ["qwen", "thinking", "qwen25", "qwen3_5"])
+def test_qwen_agents_schema_is_shown_and_its_calls_work_and_are_taught(folder_of, function, name):
+    environment = environment_of(folder_of(name), zoom_schema="qwen-agent")
+    assert "qwen_agent" not in sys.modules
     family, question = environment.family, tiny.questions(1)[0]
     first = {"bbox_2d": [0, 0.0, 50.5, 50], "label": "the {red} car", "img_idx": 0}
     calls = [first, {**first, "img_idx": 1.0}]
