@@ -10,7 +10,7 @@ from rtwi_train.core.trace import Trace
 from rtwi_train.grading import grade
 
 if TYPE_CHECKING:
-    from rtwi_train.evaluation.reasoner import Reasoner
+    from rtwi_train.inference.reasoner import Reasoner
     from rtwi_train.rtap.config import RTAPConfig
     from rtwi_train.rtap.trainer import RTAPTrainer
     from rtwi_train.training.config import ColdStartConfig, RTWIConfig
@@ -44,7 +44,7 @@ _LAZY = {
     "ColdStartTrainer": "training.sft",
     "RTAPConfig": "rtap.config",
     "RTAPTrainer": "rtap.trainer",
-    "Reasoner": "evaluation.reasoner",
+    "Reasoner": "inference.reasoner",
 }
 
 

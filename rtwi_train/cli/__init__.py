@@ -15,6 +15,8 @@ COMMANDS = {
     "eval": "sample traces from a model or adapters, and vote",
     "vote": "vote on a trace file",
     "ask": "answer one question about an image",
+    "predict": "answer a file of questions, to JSON Lines or CSV",
+    "serve": "serve a model as an OpenAI-compatible chat endpoint",
     "merge": "fold a LoRA adapter into its base model",
     "report": "write report.html for an evaluation or a training run",
     "data": "show how a data source is read",

@@ -3,20 +3,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rtwi_train.cli.options import MODEL_SECTIONS, ModelOptions, parse, vote_options
+from rtwi_train.cli.options import ReasonerOptions, parse_for_reasoner
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.options import REQUIRED, option
-from rtwi_train.core.sampling import PAPER_BUDGET
 from rtwi_train.metrics.table import printable
-from rtwi_train.rtwi.voting import VoteOptions
 
 
 @dataclass
-class AskOptions(ModelOptions):
+class AskOptions(ReasonerOptions):
     image: Sequence[Path] = option(REQUIRED, "One or more image files.", positional=True, metavar="IMAGE")
     question: str = option(REQUIRED, "What to ask about it.", positional=True, metavar="QUESTION")
     options: Sequence[str] = option((), "The choices, which are lettered from A.", metavar="TEXT")
-    adapter: str | None = option(None, "A LoRA adapter.")
     crops: Path | None = option(None, "Save the evidence crops in this folder.", metavar="DIR")
     json: bool = option(False, "Print the result as JSON.")
 
@@ -28,14 +25,11 @@ class AskOptions(ModelOptions):
 
 
 def run(argv: list[str]) -> None:
-    voting = vote_options(VoteOptions("online", PAPER_BUDGET))
-    args, given = parse("ask", AskOptions, argv, {"voting": voting, **MODEL_SECTIONS})
-    if given.get("mode") == "offline" and (unused := sorted(given.keys() & {"wave", "warmup", "consensus"})):
-        raise InputError(f"--{unused[0]} needs --mode online")
+    args, given = parse_for_reasoner("ask", AskOptions, argv)
     folder = args.crops
     import torch
 
-    from rtwi_train.evaluation.reasoner import Reasoner
+    from rtwi_train.inference.reasoner import Reasoner
 
     torch.manual_seed(args.seed)
     result = Reasoner(args.model, args.adapter, **given).ask(list(args.image), args.question, args.options)
@@ -45,7 +39,7 @@ def run(argv: list[str]) -> None:
         with path.open("xb") as file:  # one may have appeared while the model ran
             crop.save(file, "PNG")
     if args.json:
-        print(json.dumps({**vars(result), "crops": list(map(str, paths)), "traces": len(result.traces)}))
+        print(json.dumps({**result.record(), "crops": list(map(str, paths))}))
         return
     answer = (
         "none: no trace gave one" if result.answer is None else ". ".join(filter(None, [result.answer, result.option]))

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rtwi_train.cli import COMMANDS
+from rtwi_train.core.errors import InputError
 from rtwi_train.core.options import Option, Seed, option, options_of, overrides_of
 from rtwi_train.core.parser import Options, Parser, Sections
-from rtwi_train.core.sampling import SamplerOptions, Sampling
+from rtwi_train.core.sampling import PAPER_BUDGET, SamplerOptions, Sampling
 from rtwi_train.core.settings import Settings
 from rtwi_train.rtwi.voting import VoteOptions
 
@@ -27,6 +28,11 @@ class ModelOptions:
 
 
 @dataclass(kw_only=True)
+class ReasonerOptions(ModelOptions):
+    adapter: str | None = option(None, "A LoRA adapter.")
+
+
+@dataclass(kw_only=True)
 class ColumnOptions:
     columns: Sequence[str] = option((), "Which columns hold what, as question=prompt.", metavar="FIELD=COLUMN")
 
@@ -35,6 +41,15 @@ def parse(command: str, kind: type[Options], argv: list[str], shared: Sections) 
     """The command's own options, and the values that were given for the shared ones."""
     parser = Parser(f"rtwi {command}", COMMANDS[command])
     return parser.parse(kind, argv, {"options": [*options_of(kind).values()], **shared})
+
+
+def parse_for_reasoner(command: str, kind: type[Options], argv: list[str]) -> tuple[Options, dict[str, Any]]:
+    """The command's own options, and the keywords for a `Reasoner`."""
+    voting = vote_options(VoteOptions("online", PAPER_BUDGET))
+    args, given = parse(command, kind, argv, {"voting": voting, **MODEL_SECTIONS})
+    if given.get("mode") == "offline" and (unused := sorted(given.keys() & {"wave", "warmup", "consensus"})):
+        raise InputError(f"--{unused[0]} needs --mode online")
+    return args, given
 
 
 def vote_options(defaults: VoteOptions) -> list[Option]:

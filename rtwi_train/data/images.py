@@ -4,10 +4,11 @@ import hashlib
 import os
 import tempfile
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
-from io import BytesIO
+from io import BytesIO, TextIOBase
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeAlias
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -19,6 +20,8 @@ FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF")  # not those tha
 FLOATING = "its pixels are floating-point numbers of unknown range; save it with 8 or 16 bits"
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF")
 IMAGE_ERRORS = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
+
+ImageInput: TypeAlias = "ImageSource | IO[bytes] | np.ndarray"  # or a tensor
 
 
 class Encoded(ABC):
@@ -56,6 +59,39 @@ class _Spooled(Encoded):
 
     def read(self) -> bytes:
         return os.pread(self.file.fileno(), self.length, self.offset)
+
+
+def as_source(image: object) -> ImageSource:
+    """What a caller may hold in place of an image source: an open file, a buffer, or an array of pixels."""
+    if isinstance(image, str | Path | bytes | Image.Image) or callable(image):
+        return image
+    if isinstance(image, bytearray | memoryview):
+        return bytes(image)
+    if isinstance(image, TextIOBase):
+        raise InputError("an image file must be opened in binary mode")
+    if hasattr(image, "read"):
+        with suppress(AttributeError, OSError):  # a pipe or a download cannot seek
+            image.seek(0)  # type: ignore[attr-defined]
+        return image.read()
+    if hasattr(image, "__array__"):
+        return _from_array(np.asarray(image))
+    raise InputError(f"an image must be a path, bytes, a file, a PIL image or an array, not {image!r:.60}")
+
+
+def _from_array(pixels: np.ndarray) -> Image.Image:
+    """From [height, width], [height, width, channels] or, as torch has it, [channels, height, width]."""
+    described = f"an array of shape {pixels.shape} and type {pixels.dtype}"
+    if pixels.ndim == 3 and pixels.shape[2] not in (1, 3, 4):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim < 2 or pixels.shape[2:] not in [(), (1,), (3,), (4,)] or not pixels.size:
+        raise InputError(f"{described} is not one image with 1, 3 or 4 channels")
+    if pixels.dtype.kind in "fb" and 0 <= pixels.min() <= pixels.max() <= 1:
+        pixels = (pixels * 255).round().astype(np.uint8)
+    elif pixels.dtype == np.uint16:
+        pixels = (pixels >> 8).astype(np.uint8)
+    elif pixels.dtype != np.uint8:
+        raise InputError(f"{described} has no known range; give uint8, uint16, or floats from 0 to 1")
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
 def load_image(source: ImageSource) -> Image.Image:

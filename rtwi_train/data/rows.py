@@ -13,12 +13,10 @@ from pathlib import Path
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from PIL import Image
-
 from rtwi_train.core.question import IMAGE_MARKER, ImageSource, Question, WrittenTurn, lettered
 from rtwi_train.data.chats import Chat, read_chat
 from rtwi_train.data.columns import PLAIN, Columns, is_blank
-from rtwi_train.data.images import IMAGE_ERRORS, Encoded, Spool, image_size, looks_like_image
+from rtwi_train.data.images import IMAGE_ERRORS, Encoded, Spool, as_source, image_size, looks_like_image
 from rtwi_train.data.tables import Row, Table
 from rtwi_train.grading import extract_answer
 from rtwi_train.grading.spelling import is_letters, normalise
@@ -82,9 +80,8 @@ class Reading:
         if isinstance(value, dict):  # as `datasets`, verl and OpenAI's messages hold an image
             value = next(filter(None, map(value.get, ("bytes", "path", "image", "url"))), None)
         if not isinstance(value, str | Path):
-            if isinstance(value, bytes | Image.Image) or callable(value):
-                return self.spool.store(value) if isinstance(value, bytes) else value
-            raise ValueError(f"image must be a path or base64 text, not a {type(value).__name__}")
+            source = as_source(value)
+            return self.spool.store(source) if isinstance(source, bytes) else source
         text = str(value).strip().removeprefix("file://")
         for folder in folders:
             if len(text) < 4096 and (path := _find_file(text, folder)):

@@ -8,7 +8,8 @@ from PIL import Image
 
 from launching import ROOT
 from rtwi_train.cli import main
-from rtwi_train.evaluation.reasoner import Answer, Reasoner
+from rtwi_train.core.question import Question
+from rtwi_train.inference.reasoner import Answer, Reasoner
 
 TRACES = ROOT / "tests/rtwi-vectors/traces.jsonl"
 EVAL = "eval --data questions.jsonl --out out"
@@ -63,7 +64,8 @@ def test_a_vote_fails_while_the_judge_owes_a_verdict(tmp_path, capsys):
 def test_crops_replace_no_file_even_one_that_appears_while_the_model_runs(project, folders, monkeypatch):
     def ask(*_):
         Path("crop-1.png").write_text("mine")
-        return Answer("A", None, 1.0, [[0, 0, 8, 8]], [Image.new("RGB", (8, 8))], 1, 0, 0, [])
+        question = Question("q", Image.new("RGB", (8, 8)), "What?", "")
+        return Answer("A", None, 1.0, [[0, 0, 8, 8]], [0], 1, 0, 0, [], None, question)
 
     monkeypatch.setattr(Reasoner, "ask", ask)
     for _ in ("appears", "is there"):

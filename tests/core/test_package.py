@@ -11,7 +11,7 @@ import pytest
 import rtwi_train
 
 # A folder may import only from earlier ones.
-ORDER = "core grading data rtwi metrics models backends rollout evaluation training rtap demo cli".split()  # noqa: SIM905
+ORDER = "core grading data rtwi metrics models backends rollout evaluation training inference rtap demo cli".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("folder", ORDER)
