@@ -1,6 +1,7 @@
 """Reading a YAML config of `key: value` lines, which may extend another."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,10 +63,10 @@ def _value(node: yaml.Node, path: Path, depth: int) -> object:
     if "\b" in node.value:
         raise InputError(f"line {node.start_mark.line + 1}: in double quotes, \\b is a backspace; write \\\\boxed")
     if node.tag == "!file":  # the text of a file beside this one
-        try:
-            return (path.parent / str(node.value)).read_text(encoding="utf-8-sig").removesuffix("\n")
-        except UnicodeError:
-            raise InputError(f"{node.value} is not UTF-8 text; save it as that") from None
+        with suppress(UnicodeError):
+            if text := (path.parent / str(node.value)).read_text(encoding="utf-8-sig"):
+                return text.removesuffix("\n")
+        raise InputError(f"{node.value} is empty, or is not UTF-8 text")
     if node.tag == "!config" and depth < MAX_DEPTH:  # the entries of a config beside this one
         return {name: entry.value for name, entry in read_config(path.parent / str(node.value), depth + 1).items()}
     is_plain = isinstance(node, yaml.ScalarNode) and node.tag.endswith((":bool", ":int", ":float", ":timestamp"))

@@ -40,10 +40,11 @@ def read_zoom_schema(given: object) -> Schema:
 def _qwen_agent_zoom() -> Schema:
     """Read from the package's source: importing it would replace the handlers of SIGINT and SIGTERM."""
     try:
-        source = distribution("qwen-agent").locate_file("qwen_agent/tools/image_zoom_in_qwen3vl.py").read_text("utf-8")
+        path = distribution("qwen-agent").locate_file("qwen_agent/tools/image_zoom_in_qwen3vl.py")
+        source = ast.parse(path.read_text())
     except (PackageNotFoundError, FileNotFoundError):
         raise ValueError("it needs the extra of that name: pip install -e '.[qwen-agent]'") from None
-    [tool] = (node for node in ast.parse(source).body if isinstance(node, ast.ClassDef))
+    [tool] = (node for node in source.body if isinstance(node, ast.ClassDef))
     values = {ast.unparse(node.targets[0]): node.value for node in tool.body if isinstance(node, ast.Assign)}
     return {"name": ZOOM_TOOL, **{name: ast.literal_eval(values[name]) for name in ("description", "parameters")}}
 

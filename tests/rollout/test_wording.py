@@ -118,6 +118,10 @@ def test_a_config_takes_a_text_from_a_file_beside_it(tmp_path):
     (tmp_path / "words.txt").write_bytes("\ufeff\r\n é: \\boxed{} # {0}\r\n\r\n".encode())
     (tmp_path / "prompt.yaml").write_text("system_prompt: !file words.txt")
     assert read_config(tmp_path / "prompt.yaml")["system_prompt"].value == "\n é: \\boxed{} # {0}\n"
+    for content in (b"", "é".encode("utf-16")):
+        (tmp_path / "words.txt").write_bytes(content)
+        with pytest.raises(InputError, match=r"words\.txt is empty, or is not UTF-8"):
+            read_config(tmp_path / "prompt.yaml")
 
 
 @slow
