@@ -18,6 +18,8 @@ class Vote:
     dropped: dict[int, str]  # why a trace that was read did not vote, by idx
     tokens: int
     details: dict[str, Any]
+    log_weights: dict[Ballot, float]  # of the traces that were counted: those kept, or else all with an answer
+    answers: dict[str | None, str | None]  # for each candidate's spelling, the answer that it counts for
 
     @property
     def answer(self) -> str | None:
@@ -85,11 +87,13 @@ class Election:
         reasons = {ballot: self.objection(ballot) if ballot.candidate else "no answer" for ballot in self.pool}
         kept = [ballot for ballot, reason in reasons.items() if not reason]
         voters = kept or [ballot for ballot in self.pool if ballot.candidate]
-        winner, weight = self._count(voters, self.final_log_weights(kept) if kept else [0.0] * len(voters))
+        log_weights = self.final_log_weights(kept) if kept else [0.0] * len(voters)
+        winner, weight = self._count(voters, log_weights)
         answers = [self.answers[ballot.candidate] for ballot in self.pool]
         share = answers.count(self.answers[winner.candidate]) / len(answers) if winner else 0.0
         dropped = {ballot.trace.idx: reason for ballot, reason in reasons.items() if reason} | self._aborted
-        return Vote(winner, share, weight, kept, dropped, self.tokens, self.details())
+        counted = dict(zip(voters, log_weights, strict=True))
+        return Vote(winner, share, weight, kept, dropped, self.tokens, self.details(), counted, dict(self.answers))
 
     def _count(self, ballots: Sequence[Ballot], log_weights: Sequence[float]) -> tuple[Ballot | None, float]:
         """The heaviest answer's first ballot, and its part of the weight. A tie goes to the answer seen first."""
