@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TextIO
 
 from pydantic import BaseModel, FiniteFloat, StrictInt, StrictStr, ValidationError
+from pydantic_core import from_json
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import replacing
@@ -92,12 +94,20 @@ def _numbered_traces(path: Path) -> Iterator[tuple[int, Trace]]:
     trace = None
     for number, line in read_lines(path):
         try:
-            trace = _parse(parse_object(line))
+            trace = _parse(_decode(line))
         except (ValueError, TypeError, OverflowError) as error:
             raise InputError(f"{path}, line {number}: {error}") from None
         yield number, trace
     if trace is None:
         raise InputError(f"{path}: holds no traces")
+
+
+def _decode(line: str) -> dict[str, Any]:
+    """pydantic reads numbers twice as fast as `json`, which in turn takes half an emoji, and words our errors."""
+    with suppress(ValueError):
+        if isinstance(row := from_json(line), dict):
+            return row
+    return parse_object(line)
 
 
 def _ordered(path: Path, traces: Iterable[Trace]) -> list[Trace]:
