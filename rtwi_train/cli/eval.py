@@ -94,11 +94,8 @@ def run(argv: list[str]) -> None:
         )
         if not summaries:  # not the first rank
             continue
-        voted = summaries
-        if vote.mode == "offline" and given.keys() & {"warmup", "consensus"}:  # they shape only the online replay
-            voted = summaries | {f"{name}, replayed online": summary["online"] for name, summary in summaries.items()}
-        rows = table.model_rows(summaries), table.method_rows(voted)
-        print(table.format_tables(*rows, remarks=table.notes(summaries)))
+        shapes_replay = vote.mode == "offline" and bool(given.keys() & {"warmup", "consensus"})
+        print(table.format_evaluation(summaries, online_too=shapes_replay))
         if args.export_mixed:
             count = export_mixed(out / TRACES, name := [*models][-1], questions, args.export_mixed)
             print(f"{count} of {len(questions)} questions have mixed outcomes for {name}: {args.export_mixed}")

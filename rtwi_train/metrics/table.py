@@ -1,5 +1,7 @@
 """Summaries as rows of text, for the terminal and the report."""
 
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from rich.cells import cell_len, set_cell_size
@@ -12,21 +14,59 @@ LEGEND = (
     "Percent, with 95% intervals; differences are paired. Tokens are sampled tokens.\n"
     "Format: traces with a marked answer. Any format: pass@1 if plainly stated answers count too."
 )
+BEST_CHECKPOINT = "The best checkpoint was picked on these questions, which flatters it."
+_CHECKPOINT = re.compile(r"(?:(?P<run>.*)/)?checkpoint-(?P<step>\d+)/?")
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def checkpoint_runs(summaries: Mapping[str, Summary]) -> dict[str, dict[int, str]]:
+    """For each run of which several checkpoints were evaluated, their names in order of step."""
+    runs: dict[str, dict[int, str]] = defaultdict(dict)
+    for match in filter(None, map(_CHECKPOINT.fullmatch, summaries)):
+        runs[match["run"] or "."][int(match["step"])] = match[0]
+    return {run: dict(sorted(names.items())) for run, names in runs.items() if len(names) > 1}
+
+
+def leading(summaries: Mapping[str, Summary]) -> dict[str, Summary]:
+    """The models to show first: of a run's checkpoints, only the one with the best pass@1, and its controls."""
+    others = set()
+    for names in checkpoint_runs(summaries).values():
+        others |= {*names.values()} - {max(names.values(), key=lambda name: _pass_rate(summaries[name]))}
+    others |= {name for name, row in summaries.items() if "vs_own_model" in row and row["compared_with"] in others}
+    return {name: summary for name, summary in summaries.items() if name not in others}
+
+
+def format_evaluation(summaries: Mapping[str, Summary], online_too: bool = False) -> str:
+    """What `rtwi eval` prints. A run's checkpoints make one curve of bars, and only the best of them gets rows."""
+    curves, shown = "", leading(summaries)
+    best: dict[str, Summary] = {}
+    for run, names in checkpoint_runs(summaries).items():
+        rates, steps = [_pass_rate(summaries[name]) for name in names.values()], list(names)
+        low, high = min(rates), max(rates)
+        bars = "".join(_BARS[round((len(_BARS) - 1) * (rate - low) / (high - low or 1))] for rate in rates)
+        curves += f"{printable(run)}: pass@1 from step {steps[0]} to {steps[-1]}  {bars}  lowest {_percent(low)}, "
+        curves += f"best {_percent(high)} at step {steps[rates.index(high)]}\n\n"
+        best |= {name: shown[name] for name in names.values() if name in shown}
+    remarks = notes(summaries) + ([f"{BEST_CHECKPOINT} The report has the others."] if best else [])
+    voted = best or shown
+    replays = {f"{name}, replayed online": summary["online"] for name, summary in voted.items() if online_too}
+    return curves + format_tables(model_rows(shown), method_rows(voted | replays), remarks=remarks)
 
 
 def model_rows(summaries: Mapping[str, Summary]) -> Rows:
     """A header, and each model's main figures."""
-    header = ["", "questions", "pass@1", "majority", "rtwi", "pass@1 vs first", "format", "any format"]
+    header = ["", "questions", "pass@1", "majority", "rtwi", "pass@1 change", "from", "format", "any format"]
     rows = [[*header, "zoomed", "tokens a trace", "cycles", "oops"]]
     recursive = any(summary["cycles"] > 1 for summary in summaries.values())
     for name, summary in summaries.items():
         accuracies = [accuracy(summary, measure) for measure in header[2:5]]
-        change = _difference(summary.get("vs_first", {}).get("pass@1"))
+        paired = summary.get("vs_own_model" if "vs_own_model" in summary else "vs_first", {}).get("pass@1")
+        change = [_difference(paired), summary.get("compared_with", "-") if paired else "-"]
         usage = [_percent(summary["tool_rate"]), f"{summary['tokens_per_trace']:.0f}"]
         usage += [
             f"{summary[key]:.2f}" if recursive and summary[key] is not None else "-" for key in ("cycles", "oops")
         ]
-        rows.append([name, str(summary["questions"]), *accuracies, change, *_format_cells(summary), *usage])
+        rows.append([name, str(summary["questions"]), *accuracies, *change, *_format_cells(summary), *usage])
     return _without_empty_columns(rows)
 
 
@@ -56,7 +96,7 @@ def trace_rows(summaries: Mapping[str, Summary]) -> Rows:
 
 def by_category(summaries: Mapping[str, Summary]) -> dict[str, Summary]:
     return {
-        f"{name}: {category}": {**summary, "vs_first": {}, **own}
+        f"{name}: {category}": {**summary, "vs_own_model": {}, **own}
         for name, summary in summaries.items()
         for category, own in summary["categories"].items()
     }
@@ -112,6 +152,11 @@ def accuracy(summary: Summary, measure: str, interval: bool = True) -> str:
         return " to ".join(map(_percent, summary["bounds"].get(measure, [None])))
     low, high = summary["intervals"][measure]
     return _percent(summary[measure]) + (f" [{100 * low:.0f}, {100 * high:.0f}]" if interval else "")
+
+
+def _pass_rate(summary: Summary) -> float:
+    """Where failed verdicts leave it open, its lower bound."""
+    return summary.get("pass@1", summary["bounds"].get("pass@1", [0.0])[0])
 
 
 def _format_cells(summary: Summary) -> list[str]:

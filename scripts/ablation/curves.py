@@ -10,7 +10,8 @@ from ablation.arms import COLD_START
 from ablation.results import TRAINING, Results
 from ablation.tables import format_comparison
 from rtwi_train.core.files import read_json, refuse_foreign, replacing, starts_like
-from rtwi_train.evaluation.report.charts import TEMPLATES, line_chart
+from rtwi_train.evaluation.report.assets import CHART_SCRIPT, STYLE, TEMPLATES
+from rtwi_train.evaluation.report.charts import line_chart
 from rtwi_train.metrics.statistics import known_mean
 
 CHARTS = {
@@ -21,10 +22,10 @@ CHARTS = {
     "AUROC of reasoning": "auroc/reasoning",
 }
 FILE_NAME = "curves.html"
-PAGE = """<!doctype html><meta charset="utf-8"><title>{{ title }}</title><style>{% include "page.css" %}</style>
+PAGE = """<!doctype html><meta charset="utf-8"><title>{{ title }}</title><style>{{ style | safe }}</style>
 <h1>{{ title }}</h1>
 {% for heading, charts in sections.items() %}<h2>{{ heading }}</h2><div class="charts">{{ charts | safe }}</div>
-{% endfor %}<h2>Test</h2><pre class="scroll">{{ tables }}</pre>"""
+{% endfor %}<h2>Test</h2><pre class="scroll">{{ tables }}</pre><script>{{ script | safe }}</script>"""
 
 History = list[dict[str, float]]
 
@@ -50,7 +51,7 @@ def write_curves(out: Path, results: Results) -> Path:
     sections |= {f"Seed {seed}": [seed] for seed in seeds}
     charts = {heading: _charts(histories, chosen) for heading, chosen in sections.items()}
     page = TEMPLATES.from_string(PAGE).render(
-        title=out.resolve().name, sections=charts, tables=format_comparison(results)
+        title=out.resolve().name, sections=charts, tables=format_comparison(results), style=STYLE, script=CHART_SCRIPT
     )
     with replacing(out / FILE_NAME) as file:
         file.write(page)

@@ -1,5 +1,6 @@
 """scripts/ablate.py: its arms, its statistics, and whole ablations of a tiny model."""
 
+import html
 import json
 import math
 import runpy
@@ -128,7 +129,8 @@ def test_arms_start_alike_and_finished_runs_are_kept(ablate, monkeypatch):
     assert np.array_equal(none, weightless)
     assert len({each.tobytes() for each in (none, default, shuffled)}) == 3
     page = Path("out/curves.html").read_text()
-    assert page.partition("</figure>")[0].count("<polyline") == 4 and "default - shuffled" in page
+    first_chart = json.loads(html.unescape(page.split('data-chart="')[1].partition('"')[0]))
+    assert [name for name, points in first_chart["series"] if points] == arms[1:] and "default - shuffled" in page
 
     monkeypatch.setattr(runs, "RTWITrainer", None)
     monkeypatch.setattr(runs, "evaluate", None)

@@ -2,33 +2,28 @@
 
 import base64
 import hashlib
+import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from importlib.resources import files
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import refuse_foreign, replacing
 from rtwi_train.core.question import Question
 from rtwi_train.data import ORIGIN_FILE, Origin
+from rtwi_train.data.images import Spool
+from rtwi_train.evaluation.entries import Entry
 from rtwi_train.evaluation.folder import REPORT, TRACES, is_ours, read_manifest
-from rtwi_train.evaluation.report.charts import TEMPLATES, model_charts, training_charts
+from rtwi_train.evaluation.report.assets import SCRIPT, STYLE, TEMPLATES
+from rtwi_train.evaluation.report.charts import checkpoint_charts, model_charts, training_charts
 from rtwi_train.evaluation.report.details import Details
-from rtwi_train.evaluation.results import Entry, Results, entry_for
+from rtwi_train.evaluation.results import Results
 from rtwi_train.metrics import table
 from rtwi_train.metrics.tally import model_groups, require_graded
-from rtwi_train.rtwi.voting import VoteOptions, vote
+from rtwi_train.rtwi.voting import VoteOptions
 
-DETAIL_BYTES = 48 * 2**20  # keeps the page quick to open; training's saved groups may take a quarter
-
-
-class Source(NamedTuple):
-    """A trace file, and the questions that its images come from."""
-
-    path: Path
-    questions: Mapping[str, Question]
-    label: str | None = None  # for training's groups, which are not voted on
+DETAIL_BYTES = 48 * 2**20  # keeps the page quick to open; beside an evaluation, training's groups may take a quarter
 
 
 def write_report(folder: Path, options: VoteOptions, origin: Origin | None = None, first: Sequence[str] = ()) -> Path:
@@ -47,62 +42,78 @@ def render_report(
     origin: Origin | None = None,
     first: Sequence[str] = (),
 ) -> None:
-    """`first` names questions that get their details before the wrong ones, and those before the right ones."""
+    """`first` names questions that get their details whatever the size."""
     runs = _training_runs(folder)
-    evaluated = [Source(folder / TRACES, questions)] if results.models else []
-    saved = [source for run in runs for source in _saved_groups(run, origin if run == folder else None)]
-    training = {run: charts for run in runs if (charts := training_charts(run))}
-    if not (evaluated or saved or training):
+    saved = {run: entries for run, name in runs.items() if (entries := _saved_groups(run, f"training: {name}"))}
+    training = {name: charts for run, name in runs.items() if any(charts := training_charts(run))}
+    entries = [*results.entries, *(entry for of_run in saved.values() for entry in of_run)]
+    if not (entries or training):
         raise InputError(f"{folder} holds neither {TRACES} nor a training run")
-    entries, details = dict(results.entries), Details()
-    for source in saved:
-        for name, group in model_groups(source.path):
-            entries[source.label or name, group.first.qid] = entry_for(source.label or name, group, None)
+    if unknown := set(first) - {entry.qid for entry in entries}:
+        raise InputError(f"{folder} has no traces of the question {min(unknown)!r}")
 
-    def fill(sources: list[Source], wanted: Callable[[Entry], bool], limit: int) -> None:
-        for source in sources:
-            for name, group in model_groups(source.path):
-                if details.size >= limit:
-                    return
-                entry = entries[source.label or name, group.first.qid]
-                if "detail" not in entry and wanted(entry):
-                    result = None if source.label else vote("rtwi", group.ballots, results.models[name].options)
-                    entry["detail"] = details.add(group, result, source.questions)
+    details, leading = Details(), table.leading(results.summaries)
+    for count, (run, of_run) in enumerate(saved.items(), 1):
+        trained_on = _questions(run / "traces", origin if run == folder else None)
+        limit = DETAIL_BYTES * count / len(saved) / (4 if results.models else 1)
+        details.fill(([entry] for entry in of_run if entry.qid in first), trained_on, math.inf)
+        details.fill(([entry] for entry in reversed(of_run)), trained_on, limit)
+    details.fill(_by_question(entry for entry in results.entries if entry.qid in first), questions, math.inf)
+    # The models that the page leads with come before the other checkpoints.
+    for models in (leading, results.models.keys() - leading):
+        groups = _by_question(entry for entry in results.entries if entry.model in models)
+        details.fill(sorted(groups, key=lambda group: _interest(group, results)), questions, DETAIL_BYTES)
 
-    fill(saved[::-1], lambda entry: True, DETAIL_BYTES // 4 if evaluated else DETAIL_BYTES)
-    if first:
-        fill(evaluated, lambda entry: str(entry["qid"]) in first, DETAIL_BYTES)
-    fill(evaluated, lambda entry: not entry["correct"], DETAIL_BYTES)
-    fill(evaluated, lambda entry: True, DETAIL_BYTES)
-    script = files(__name__).joinpath("page.js").read_text("utf-8")
     page = TEMPLATES.get_template("page.html").generate(
         title=folder.resolve().name,
         table=table,
         results=results,
+        leading=leading,
+        checkpoints=checkpoint_charts(results.summaries),
         charts={name: model_charts(model) for name, model in results.models.items()},
         training=training,
-        entries=list(entries.values()),
+        entries=list(map(details.listing, entries)),
         blobs=details.blobs,
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        style=STYLE,
+        script=SCRIPT,
+        script_hash=base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode(),
     )
     with replacing(folder / REPORT) as file:
         file.writelines(page)
 
 
-def _training_runs(folder: Path) -> list[Path]:
-    """The folder itself, and the runs that an evaluation's model and adapters came from."""
+def _by_question(entries: Iterable[Entry]) -> list[list[Entry]]:
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[entry.qid].append(entry)
+    return list(groups.values())
+
+
+def _interest(group: list[Entry], results: Results) -> tuple[bool, bool]:
+    """Sorts questions: those that the last model broke, those that it fixed, wrong for all, and right for all."""
+    outcomes = [bool(entry.correct) for entry in group if not results.models[entry.model].control] or [True]
+    return len(set(outcomes)) == 1, outcomes[-1]
+
+
+def _training_runs(folder: Path) -> dict[Path, str]:
+    """The folder itself, and the runs that an evaluation's model and adapters came from, with distinct names."""
     paths = [folder]
     if manifest := read_manifest(folder):
         names = [manifest["shared"]["model"], *(model["adapter"] for model in manifest["models"].values())]
         paths += [Path(name) for name in names if name]
-    return list(dict.fromkeys(path.parent if path.name.startswith("checkpoint-") else path for path in paths))
+    runs = dict.fromkeys(path.parent if path.name.startswith("checkpoint-") else path for path in paths)
+    names = [run.resolve().name for run in runs]
+    return {run: name if names.count(name) == 1 else str(run) for run, name in zip(runs, names, strict=True)}
 
 
-def _saved_groups(run: Path, origin: Origin | None) -> list[Source]:
-    paths = sorted(run.glob("traces/step-*.jsonl"))
-    questions = _questions(run / "traces", origin) if paths else {}
-    return [Source(path, questions, f"training {run.resolve().name}, {path.stem}") for path in paths]
+def _saved_groups(run: Path, label: str) -> list[Entry]:
+    spool = Spool()
+    return [
+        Entry.of(label, group, None, spool, step=int(path.stem.removeprefix("step-")))
+        for path in sorted(run.glob("traces/step-*.jsonl"))
+        if path.stem.removeprefix("step-").isdecimal()
+        for _, group in model_groups(path)
+    ]
 
 
 def _questions(folder: Path, origin: Origin | None) -> Mapping[str, Question]:

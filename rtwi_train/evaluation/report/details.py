@@ -1,94 +1,68 @@
-"""A question's images and traces, packed so that the page unpacks only the one that is looked at."""
+"""The pictures and traces that a report embeds, as blobs of which the page unpacks only those that are looked at."""
 
 import base64
-import gzip
-import json
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from io import BytesIO
-from itertools import groupby
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.question import Question
 from rtwi_train.data.images import question_image
-from rtwi_train.metrics.measures import SCORES, Group
-from rtwi_train.rtwi.rewards import MAX_ENTROPY
-from rtwi_train.rtwi.voting import Ballot, Vote
+from rtwi_train.evaluation.entries import Entry
 
 IMAGE_SIDE, CROP_SIDE = 720, 224
 
 
 class Details:
-    """Blobs by name. Entries about one question share its pictures."""
+    """Each distinct blob is stored once."""
 
     def __init__(self) -> None:
-        self.blobs: dict[str, str] = {}
+        self.blobs: dict[str, str] = {}  # names, by content in base64
         self.size = 0
-        self._pictures: dict[tuple[int, tuple[int, ...]], str] = {}
-        self._sizes: dict[tuple[int, int], tuple[int, int]] = {}
+        self._of_entries: dict[Entry, dict[str, Any]] = {}
 
-    def add(self, group: Group, vote: Vote | None, questions: Mapping[str, Question]) -> str:
-        """Pack one question, and return the name of its blob."""
-        first = group.first
-        crops = {crop for ballot in group.ballots for turn in ballot.trace.turns for crop in turn.crops}
-        question = questions.get(str(first.qid))
-        pictures = self._add_pictures(question, crops) if question and question.question == first.question else {}
-        detail = {
-            "question": first.question,
-            "options": first.options,
-            "goldBoxes": first.gold_boxes,
-            "calibration": vote.details if vote else None,
-            "traces": [_trace(group, ballot, vote) for ballot in group.ballots],
-            **pictures,
-        }
-        return self._store(gzip.compress(json.dumps(detail).encode(), 4, mtime=0))
+    def fill(self, groups: Iterable[list[Entry]], questions: Mapping[str, Question], limit: float) -> None:
+        """Add groups until the blobs take `limit` bytes. A group's entries are on one question, and go in together."""
+        for entries in groups:
+            if self.size >= limit:
+                return
+            question, crops = questions.get(entries[0].qid), set().union(*(entry.crops for entry in entries))
+            # A file that has changed since may give the id to another question.
+            known = question and question.question == entries[0].question
+            images, names = self._add_pictures(question, crops) if question and known else ([], {})
+            for entry in entries:
+                shown = {",".join(map(str, crop)): names[crop] for crop in entry.crops if crop in names}
+                traces = self._store(entry.packed.read())
+                self._of_entries[entry] = {"traces": traces, "images": images, "crops": shown}
 
-    def _add_pictures(self, question: Question, crops: set[tuple[int, ...]]) -> dict[str, Any]:
-        """A picture goes by its image's number, which a crop follows with its box."""
-        key, numbers = id(question), range(len(question.images))
-        missing = sorted(name for name in {*crops, *zip(numbers)} if (key, name) not in self._pictures)
-        for number, names in groupby(missing, lambda name: name[0]):
+    def listing(self, entry: Entry) -> dict[str, Any]:
+        """An entry for the page, with the names of its blobs if it has any."""
+        about = {"model": entry.model, "qid": entry.qid, "correct": entry.correct}
+        return about | entry.listing | {"blobs": self._of_entries.get(entry)}
+
+    def _add_pictures(
+        self, question: Question, crops: set[tuple[int, ...]]
+    ) -> tuple[list[dict[str, Any]], dict[tuple[int, ...], str]]:
+        """Each image's blob and full size, and each crop's blob. A crop is its image's number, then its box."""
+        images, names = [], {}
+        for number in range(len(question.images)):
             try:
                 image = question_image(question, number)
             except InputError:
-                return {}
-            self._sizes[key, number] = image.size
-            for name in names:
-                part = image.crop((name[1], name[2], name[3], name[4])) if name[1:] else image
-                self._pictures[key, name] = self._store(_jpeg(part, CROP_SIDE if name[1:] else IMAGE_SIDE))
-        return {
-            "images": [{"blob": self._pictures[key, (n,)], "size": self._sizes[key, n]} for n in numbers],
-            "crops": {",".join(map(str, crop)): self._pictures[key, crop] for crop in crops},
-        }
+                return [], {}
+            images.append({"blob": self._store(_jpeg(image, IMAGE_SIDE)), "size": image.size})
+            for crop in sorted(crop for crop in crops if crop[0] == number):
+                names[crop] = self._store(_jpeg(image.crop((crop[1], crop[2], crop[3], crop[4])), CROP_SIDE))
+        return images, names
 
     def _store(self, content: bytes) -> str:
-        name = f"blob{len(self.blobs)}"
-        self.blobs[name] = base64.b64encode(content).decode()
-        self.size += len(self.blobs[name])
-        return name
-
-
-def _trace(group: Group, ballot: Ballot, vote: Vote | None) -> dict[str, Any]:
-    trace = ballot.trace
-    shades = (np.array(trace.entropy) * (9.99 / MAX_ENTROPY)).clip(0, 9).astype(np.uint8) + ord("0")
-    turns = [{"shades": shades[first : last + 1].tobytes().decode()} for first, last in trace.turn_boundaries]
-    fate = vote and ("voted" if ballot in vote.kept else vote.dropped.get(trace.idx, "not needed"))
-    scores = [*zip(SCORES, group.scores(ballot), strict=True)]
-    scores += [] if trace.credit is None else [("credit", trace.credit)]
-    return {
-        "idx": trace.idx,
-        "answer": trace.answer,
-        "correct": ballot.correct,
-        "stop": trace.stop_reason,
-        "fate": fate,
-        "scores": {name: value for name, value in scores if not math.isnan(value)},
-        "rewards": trace.rewards and {**trace.rewards, "reward": trace.reward, "advantage": trace.advantage},
-        "turns": [turn | (vars(trace.turns[at]) if at < len(trace.turns) else {}) for at, turn in enumerate(turns)],
-    }
+        text = base64.b64encode(content).decode()
+        if text not in self.blobs:
+            self.blobs[text] = f"blob{len(self.blobs)}"
+            self.size += len(text)
+        return self.blobs[text]
 
 
 def _jpeg(image: Image.Image, side: int) -> bytes:
