@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ablation.arms import ARMS, arm_arguments
+from ablation.arms import ARMS, full_name, read_arm
 from rtwi_train.cli.options import DATA_HELP, positive
 from rtwi_train.core.errors import InputError
 from rtwi_train.data import BUILT_IN
@@ -18,11 +18,11 @@ from rtwi_train.data import BUILT_IN
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    arms = f"of {', '.join(ARMS)} (default: all); or a variant, as default,leap_weight=0"
-    parser.add_argument("--arms", nargs="+", default=[*ARMS], metavar="NAME", help=arms)
+    arms = f"of {', '.join(ARMS)} (default: all); or a variant, as unlabelled,labelled=0.05"
+    parser.add_argument("--arms", nargs="+", type=full_name, default=[*ARMS], metavar="NAME", help=arms)
     parser.add_argument("--seeds", nargs="+", type=seed, default=[0, 1, 2, 3, 4], metavar="N", help="default: 0 to 4")
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--task", choices=BUILT_IN, help="a built-in task, on a tiny model (default: signs)")
+    source.add_argument("--task", choices=[*BUILT_IN, "choice2"], help="on a tiny model (default: signs)")
     source.add_argument("--config", type=Path, help="a config of `rtwi train`, for your own model and data")
     parser.add_argument("--test-data", help=f"needed with --config: {DATA_HELP}")
     parser.add_argument("--budget", type=positive, default=16, help="traces a test question (16)")
@@ -43,7 +43,7 @@ def seed(text: str) -> int:
 
 def ablate(args: argparse.Namespace, overrides: list[str]) -> None:
     for arm in args.arms:
-        arm_arguments(arm)
+        read_arm(arm)
     # torch loads once the arguments are known to be good.
     from transformers.utils import logging
 
@@ -57,7 +57,7 @@ def ablate(args: argparse.Namespace, overrides: list[str]) -> None:
     toy = TASKS[args.task or "signs"]
     if args.max_steps:
         toy, overrides = replace(toy, grpo_steps=args.max_steps), [*overrides, f"--max_steps={args.max_steps}"]
-    out = args.out or Path(f"runs/ablate-{args.config.stem if args.config else toy.task}")
+    out = args.out or Path(f"runs/ablate-{args.config.stem if args.config else args.task or 'signs'}")
     experiment = Experiment(out, args.config or toy, args.test_data, args.budget, overrides)
     for result in run_arms(experiment, args.arms, args.seeds):
         print(json.dumps(result) if args.jsonl else format_run(result), flush=True)

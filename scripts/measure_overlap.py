@@ -23,9 +23,8 @@ from rtwi_train.backends.shared_prefix.backend import SharedPrefixBackend
 from rtwi_train.backends.shared_prefix.packing import split_by_tokens
 from rtwi_train.core.sampling import Sampling
 from rtwi_train.data import load_questions
-from rtwi_train.demo.run import TOY
 from rtwi_train.demo.tiny import tiny_qwen3_vl
-from rtwi_train.demo.toy import SETTINGS
+from rtwi_train.demo.toy import SETTINGS, Toy
 from rtwi_train.models.segment import Segment
 from rtwi_train.training.balancing import PASS_OVERHEAD, duration
 from rtwi_train.training.passes import BUDGETS
@@ -100,7 +99,7 @@ def odd(group: list[Any]) -> list[float]:
 
 def learning(folder: Path, seeds: list[int]) -> None:
     """The demo's task, with a frozen vision tower. Both runs of a seed get the same questions and first weights."""
-    toy = replace(TOY, grpo_steps=LEARNING_STEPS)
+    toy = Toy("signs", cold_start_steps=400, grpo_steps=LEARNING_STEPS)
     if not folder.exists():
         toy.cold_start(folder, 0)
     server = StandIn(str(folder.resolve()))

@@ -13,7 +13,7 @@ max_turns: 2
 max_turn_tokens: 48
 
 per_device_train_batch_size: 4
-max_steps: 520
+max_steps: 640
 lora_r: 64
 lora_alpha: 64
 learning_rate: 4.0e-4

@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.question import Question
 from rtwi_train.data.images import IMAGE_ERRORS, image_size, load_image
+from rtwi_train.data.withholding import withhold_answers
 
 Place = tuple[int, int]
 
@@ -42,6 +43,7 @@ class Signs:
     find: str = "all"
     read: str = "all"
     backgrounds: str = ""  # a folder of photographs
+    labelled: float = 1.0  # the share of the scenes that keep their answers and boxes
 
     @property
     def name(self) -> str:
@@ -54,11 +56,14 @@ class Signs:
                 raise InputError(f"{self.name}: {option} must be one of {', '.join(values)}, not {given!r}")
         if not 1 <= self.count <= 1_000_000 or not 640 <= self.size <= 8192:
             raise InputError(f"{self.name}: count must be from 1 to 1,000,000 and size from 640 to 8192")
+        if not 0 <= self.labelled <= 1:
+            raise InputError(f"{self.name}: labelled must be from 0 to 1, not {self.labelled}")
 
     def questions(self) -> list[Question]:
         photos = _list_photos(self.name, Path(self.backgrounds).absolute()) if self.backgrounds else ()
         names = (f"{self.name}-{self.split}-{self.seed}-{index}" for index in range(self.count))
-        return [self._question(name, self._scene(random.Random(name), photos)) for name in names]
+        questions = [self._question(name, self._scene(random.Random(name), photos)) for name in names]
+        return withhold_answers(questions, self.labelled)
 
     def _scene(self, rng: random.Random, photos: tuple[Path, ...]) -> "Scene":
         digit, place = self._digit(rng), rng.choice(PLACES)

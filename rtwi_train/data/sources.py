@@ -15,7 +15,7 @@ from rtwi_train.core.files import read_json, write_json
 from rtwi_train.core.question import Question
 from rtwi_train.data.benchmarks import BENCHMARKS
 from rtwi_train.data.choice import Choice
-from rtwi_train.data.columns import Columns
+from rtwi_train.data.columns import UNLABELLED_HINT, Columns
 from rtwi_train.data.pairs import Pairs
 from rtwi_train.data.rows import Reading
 from rtwi_train.data.signs import Signs
@@ -80,6 +80,8 @@ def read_source(source: DataSource, columns: Sequence[str] = (), unlabelled: boo
     described = str(source) if isinstance(source, str | os.PathLike) else "the data set"
     if kind in BUILT_IN:
         questions = BUILT_IN[kind](**_options(kind, argument, get_type_hints(BUILT_IN[kind]))).questions()
+        if not unlabelled and not all(question.answer for question in questions):
+            raise InputError(f"{source} has rows without an answer. {UNLABELLED_HINT}")
         reading.questions = {question.id: question for question in questions}
     elif kind == "hub":
         name, _, rest = argument.partition(",")

@@ -16,7 +16,7 @@ from rtwi_train.rtwi.voting import VoteOptions
 from rtwi_train.training.config import RTWIConfig
 from rtwi_train.training.grpo import RTWITrainer
 
-TOY = Toy("signs", cold_start_steps=400, grpo_steps=350)
+TOY = Toy("choice", cold_start_steps=400, grpo_steps=150, stray_share=0.15)
 TEST_QUESTIONS, TEST_BUDGET = 300, 16
 
 
@@ -27,8 +27,10 @@ def run_demo(out: Path, seed: int) -> dict[str, Summary]:
     model, adapter = out / "model", str(out / "adapter")
     print("1/3 Cold start: a random model learns to zoom and read, on easy scenes only", flush=True)
     TOY.cold_start(model, seed)
-    print("2/3 GRPO: a LoRA adapter learns from rewards alone, on hard scenes", flush=True)
-    train_and_save(RTWITrainer(args=RTWIConfig(**TOY.grpo_options(model, seed), output_dir=adapter)))
+    print("2/3 GRPO: a LoRA adapter learns where to zoom on hard scenes, without any answers", flush=True)
+    grpo = TOY.grpo_options(model, seed) | {"unlabelled": True, "save_strategy": "steps"}
+    grpo["data"] += ",labelled=0"
+    train_and_save(RTWITrainer(args=RTWIConfig(**grpo, output_dir=adapter)))
     print("3/3 Evaluation: model and adapter are reloaded and tried on hard scenes that they have not seen", flush=True)
     candidates = [Candidate("before"), Candidate("after", adapter), Candidate("crops withheld", adapter, CROP_WITHHELD)]
     data, vote = TOY.test_data(TEST_QUESTIONS, seed), VoteOptions(budget=TEST_BUDGET)

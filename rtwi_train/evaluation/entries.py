@@ -11,7 +11,7 @@ import numpy as np
 from rtwi_train.core.settings import CROP_WITHHELD
 from rtwi_train.data.images import Encoded, Spool
 from rtwi_train.metrics.measures import SCORES, Group
-from rtwi_train.rtwi.rewards import MAX_ENTROPY
+from rtwi_train.rtwi.shaping import MAX_ENTROPY
 from rtwi_train.rtwi.voting import Ballot, Vote
 
 

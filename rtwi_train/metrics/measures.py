@@ -13,6 +13,7 @@ from rtwi_train.core.trace import Trace
 from rtwi_train.grading import credit_ignoring_format
 from rtwi_train.metrics.cues import call_entropy_share, cue_measures
 from rtwi_train.metrics.statistics import best_of, known_mean
+from rtwi_train.rtwi.boxes import share_held
 from rtwi_train.rtwi.voting import Ballot, Vote, VoteOptions, live_options
 from rtwi_train.rtwi.voting.rtwi import fit_k
 
@@ -76,7 +77,10 @@ class Group:
         }
 
     def _accuracies(self) -> dict[str, float]:
-        measures = {}
+        measures: dict[str, float] = {}
+        if self.first.gold_boxes and self.first.turns:
+            right = [share_held(ballot.trace) == 1 for ballot in self.unbiased if ballot.correct]
+            measures |= {"right_with_boxes": len(right), "right_and_held": sum(right)}
         unmarked = [ballot.trace for ballot in self.unbiased if ballot.trace.answer is None]
         unmarked_credit = sum(credit_ignoring_format(trace) or 0 for trace in unmarked)
         for suffix, if_failed in (("", 0), ("/high", 1)):

@@ -12,7 +12,8 @@ from rtwi_train.metrics.tally import Summary
 Rows = list[list[str]]
 LEGEND = (
     "Percent, with 95% intervals; differences are paired. Tokens are sampled tokens.\n"
-    "Format: traces with a marked answer. Any format: pass@1 if plainly stated answers count too."
+    "Format: traces with a marked answer. Any format: pass@1 if plainly stated answers count too.\n"
+    "Grounded: right traces whose crops held the gold boxes."
 )
 BEST_CHECKPOINT = "The best checkpoint was picked on these questions, which flatters it."
 _CHECKPOINT = re.compile(r"(?:(?P<run>.*)/)?checkpoint-(?P<step>\d+)/?")
@@ -56,13 +57,13 @@ def format_evaluation(summaries: Mapping[str, Summary], online_too: bool = False
 def model_rows(summaries: Mapping[str, Summary]) -> Rows:
     """A header, and each model's main figures."""
     header = ["", "questions", "pass@1", "majority", "rtwi", "pass@1 change", "from", "format", "any format"]
-    rows = [[*header, "zoomed", "tokens a trace", "cycles", "oops"]]
+    rows = [[*header, "zoomed", "grounded", "tokens a trace", "cycles", "oops"]]
     recursive = any(summary["cycles"] > 1 for summary in summaries.values())
     for name, summary in summaries.items():
         accuracies = [accuracy(summary, measure) for measure in header[2:5]]
         paired = summary.get("vs_own_model" if "vs_own_model" in summary else "vs_first", {}).get("pass@1")
         change = [_difference(paired), summary.get("compared_with", "-") if paired else "-"]
-        usage = [_percent(summary["tool_rate"]), f"{summary['tokens_per_trace']:.0f}"]
+        usage = [_percent(summary["tool_rate"]), _percent(summary["grounded"]), f"{summary['tokens_per_trace']:.0f}"]
         usage += [
             f"{summary[key]:.2f}" if recursive and summary[key] is not None else "-" for key in ("cycles", "oops")
         ]

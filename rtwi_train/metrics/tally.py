@@ -125,6 +125,7 @@ class Tally:
             "questions": len(qids),
             **{name: int(self.column(name, qids).sum()) for name in _COUNTS},
             **{name: self._mean(name, qids) for name in _MEANS},
+            "grounded": self._grounded(qids),
             "auroc": {name: _number(auroc(scores[:, at], scores[:, 3])) for at, name in enumerate(SCORES)},
             "methods": {method: self._summarise_method(method, qids, clusters) for method in self.methods},
         }
@@ -138,6 +139,11 @@ class Tally:
             **{name: self._mean(f"{method}/{name}", qids) for name in ("miou", "cue_consistency")},
             "vs_majority": None if method == "majority" else paired_difference(differences, clusters),
         }
+
+    def _grounded(self, qids: Sequence[str | int]) -> float | None:
+        """Of the right traces of questions with gold boxes, the share whose crops held them all."""
+        right, held = (np.nansum(self.column(name, qids)) for name in ("right_with_boxes", "right_and_held"))
+        return float(held / right) if right and not self.column("ungraded", qids).any() else None
 
     def _mean(self, name: str, qids: Sequence[str | int]) -> float | None:
         return _number(known_mean(self.column(name, qids)))

@@ -41,6 +41,8 @@ class RTAPConfig(RTWIConfig):
         super()._check_combinations()
         if (self.min_cycles or 1) > 1:
             raise InputError("min_cycles is for evaluation: under R-TAP the model decides when to stop")
+        if self.unlabelled:
+            raise InputError("R-TAP cuts a trace after its first right cycle, so it cannot go with unlabelled")
         if self.confidence != GENERATOR:
             names = [f"confidence_{name}" for name in ("pretraining_steps", "samples", "learning_rate", "lora_r")]
             refuse_unused(self, names, "confidence: generator")

@@ -22,6 +22,12 @@ class Stage:
         k = k if k < self.length else self.length  # a call to `min` would take a third of the time here
         return -self._top_sums.item(k - 1) / k
 
+    def mean_of_top(self, share: float) -> float:
+        """The mean of this share of the entropies, the largest. The share is under 1, and may end within a token."""
+        whole, part = divmod(count := share * self.length, 1)
+        before, after = self._top_sums.item(int(whole) - 1) if whole else 0.0, self._top_sums.item(int(whole))
+        return (before + part * (after - before)) / count
+
     @property
     def mean_entropy(self) -> float:
         return -self.reliability(self.length)

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -60,11 +60,11 @@ def saving(folder: Path, is_writer: bool) -> Iterator[Path]:
             shutil.rmtree(drafts, ignore_errors=True)
 
 
-def keep_latest(folder: Path, count: int, best_step: int | None = None) -> None:
-    """Deletes older checkpoints, except the best and those in which the user has added or edited a file."""
+def keep_latest(folder: Path, count: int, spared: Collection[int | None] = ()) -> None:
+    """Deletes older checkpoints, except the `spared` steps and any in which the user has added or edited a file."""
     checkpoints = list(filter(_is_whole, _numbered(folder)))
     for checkpoint in checkpoints[:-count]:
-        if checkpoint.name != f"checkpoint-{best_step}" and is_untouched(checkpoint, checkpoints[-1]):
+        if _step_of(checkpoint) not in spared and is_untouched(checkpoint, checkpoints[-1]):
             shutil.rmtree(checkpoint.rename(folder / DRAFTS))  # renamed first, or half of it would look whole
 
 
@@ -72,7 +72,11 @@ def _numbered(folder: Path) -> list[Path]:
     """Whatever has a checkpoint's name and is not an empty folder, in step order."""
     named = (path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
     found = (path for path in named if not path.is_dir() or any(path.iterdir()))
-    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+    return sorted(found, key=_step_of)
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[2])
 
 
 def _is_whole(checkpoint: Path) -> bool:

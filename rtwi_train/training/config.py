@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, make_dataclass
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
@@ -13,14 +14,15 @@ from trl import GRPOConfig
 from rtwi_train.backends.vllm.server import KEY_VARIABLE
 from rtwi_train.core.addresses import check_address
 from rtwi_train.core.errors import InputError
-from rtwi_train.core.options import check, option, options_of, overrides_of, refuse_unused
+from rtwi_train.core.options import Share, check, option, options_of, overrides_of, refuse_unused
 from rtwi_train.core.plugins import Function, function_name
 from rtwi_train.core.sampling import BACKEND_HELP, CACHE_HELP, COMPILE_HELP, SERVER_OPTIONS_HELP, BackendName
 from rtwi_train.core.settings import DTYPES, Settings
 from rtwi_train.grading.graders import GRADER_HELP
 from rtwi_train.grading.judge import NO_JUDGE
 from rtwi_train.models.loading import has_fast_bfloat16
-from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS, SHAPINGS, Scores
+from rtwi_train.rtwi.rewards import DEFAULT_SHAPING, DEFAULT_WEIGHTS, SHAPINGS, UNLABELLED_TERMS
+from rtwi_train.rtwi.shaping import Scores
 from rtwi_train.training import inherited
 
 # What each of trl's losses averages over within one call. The last three divide by the whole batch's tokens.
@@ -31,12 +33,17 @@ LOSS_UNITS = {
 }
 # Our options for a new adapter, by peft's names for them.
 LORA_OPTIONS = {"lora_r": "r", **{name: name for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")}}
+KL_SCOPES = ("all", "answers", "unlabelled_answers")
 _CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 
 # A field for each of the settings. None keeps what was saved with the adapter or model.
 _SettingOverrides: Any = make_dataclass(
     "SettingOverrides", [(item.name, item.type, option(None, **item.flag)) for item in overrides_of(Settings)]
 )
+
+
+def _weights_of(terms: Iterable[str]) -> list[str]:
+    return [f"{name}_weight" for name in terms]
 
 
 def _named(options: dict[str, Any]) -> dict[str, Any]:
@@ -103,6 +110,11 @@ class RunOptions(_SettingOverrides, TrainingArguments):
     @property
     def zero_stage(self) -> int:
         return self.deepspeed_plugin.zero_stage if self.deepspeed_plugin else 0
+
+    @property
+    def keeps_best(self) -> bool:
+        """Whether the run may end by going back to its best step."""
+        return bool(self.load_best_model_at_end)
 
     def __getstate__(self) -> dict[str, Any]:
         """Every checkpoint holds a pickle of the config, which must hold neither a key nor the user's own objects."""
@@ -185,13 +197,26 @@ class RTWIConfig(RunOptions, GRPOConfig):
 
     MAIN: ClassVar = (*RunOptions.MAIN, "num_generations", "max_tokens_per_pass", "judge_url", "eval_data")
 
-    shaping: str = option("agreement", "How reliability is rewarded. none is plain GRPO.", choices=SHAPINGS)
+    shaping: str | None = option(None, "How reliability is paid. Default: zoom; none is plain GRPO.", choices=SHAPINGS)
     correctness_weight: float = option(DEFAULT_WEIGHTS["correctness"], "The reward for a right answer.")
     mining_weight: float = option(DEFAULT_WEIGHTS["mining"], "The weight of the mining stage's reliability.")
     reasoning_weight: float = option(DEFAULT_WEIGHTS["reasoning"], "The weight of the reasoning stage's reliability.")
     leap_weight: float = option(DEFAULT_WEIGHTS["leap"], "The weight of the rise in reliability between the stages.")
     tool_weight: float = option(DEFAULT_WEIGHTS["tool"], "An extra reward for a right answer after a zoom.")
     reliability_k: PositiveInt = option(16, "How many of a stage's largest entropies make its reliability.")
+    zoom_value_weight: float = option(DEFAULT_WEIGHTS["zoom_value"], "Pays a zoom the correctness that it promises.")
+    zoom_box_weight: float = option(DEFAULT_WEIGHTS["zoom_box"], "Pays a zoom for holding the row's boxes.")
+    unlabelled: bool = option(False, "Train on rows without an answer too.")
+    labelled_share: Share = option(0.5, "Rows with an answer are repeated until they are this share of a batch.")
+    zoom_vote_weight: float = option(DEFAULT_WEIGHTS["zoom_vote"], "Without an answer: for agreeing with the vote.")
+    zoom_reasoning_weight: float = option(DEFAULT_WEIGHTS["zoom_reasoning"], "Without an answer: for reliability.")
+    zoom_leap_weight: float = option(DEFAULT_WEIGHTS["zoom_leap"], "Without an answer: for the leap.")
+    vote_method: str = option("rtwi", "The vote that stands in for an answer.", choices=("rtwi", "majority"))
+    shuffle_reliability: bool = option(False, "A control: the zoom terms get other traces' reliabilities.")
+    stop_on_collapse: bool = option(True, "Stop a run without answers that collapses, and keep a healthy checkpoint.")
+    kl_on: str | None = option(
+        None, "The turns with a KL term. Default: all; if unlabelled, the last choice.", choices=KL_SCOPES
+    )
     grader: str | Function | None = option(None, GRADER_HELP)
     reward_funcs: list[str | Function] | None = option(None, "Reward functions as trl takes them, as module:function.")
     reward_terms: list[str | Function] | None = option(None, "Your own terms, as module:function.")
@@ -214,6 +239,8 @@ class RTWIConfig(RunOptions, GRPOConfig):
     # trl's options, with other defaults, fewer choices or a shorter help.
     num_generations: Annotated[int, Field(ge=2)] = option(8, "Traces for each question.")
     learning_rate: NonNegativeFloat | None = option(None, "Default: 1e-5 for LoRA, else 1e-6.")
+    beta: NonNegativeFloat | None = option(None, "The weight of the KL term. Default: 0; if unlabelled, 1.")
+    save_steps: NonNegativeFloat | None = option(None, "Updates between checkpoints. Default: 500; if unlabelled, 50.")  # type: ignore[assignment]
     loss_type: str = option("dapo", "Which of trl's losses to use.", choices=LOSS_UNITS)
     scale_rewards: Literal["none", "group"] | bool = option("none", "group divides advantages by their deviation.")
     disable_dropout: bool = option(True, "Dropout would make the trained policy differ from the sampled one.")
@@ -231,6 +258,10 @@ class RTWIConfig(RunOptions, GRPOConfig):
         return {name: getattr(self, f"{name}_weight") for name in DEFAULT_WEIGHTS}
 
     @property
+    def keeps_best(self) -> bool:
+        return super().keeps_best or (self.unlabelled and bool(self.eval_data))
+
+    @property
     def steps_a_batch(self) -> int:
         """How many updates learn from one sampled batch."""
         return max(self.steps_per_generation * self.num_iterations // self.gradient_accumulation_steps, 1)
@@ -241,6 +272,8 @@ class RTWIConfig(RunOptions, GRPOConfig):
                 raise InputError(f"{name} is not supported: sampling a truncated distribution biases the gradient")
         super()._check_combinations()
         self._check_vllm()
+        self._choose_shaping()
+        self._check_rewards()
         for is_met, need, names in (
             (self.eval_data, "eval_data", [*inherited.EVALUATION, "eval_columns", "eval_limit", "eval_budget"]),
             (self.judge_url not in (None, "", NO_JUDGE), "a judge's address as judge_url", ["judge_model"]),
@@ -254,7 +287,7 @@ class RTWIConfig(RunOptions, GRPOConfig):
             (not self.disable_dropout, "disable_dropout: false", ["lora_dropout"]),
             (self.log_completions, "log_completions: true", ["num_completions_to_print", "log_unique_prompts"]),
             (self.trace_steps, "trace_steps above 0", ["trace_groups"]),
-            (self.beta and not self.use_peft, "beta above 0 and use_peft: false", ["sync_ref_model"]),
+            (self._has_kl and not self.use_peft, "beta above 0 and use_peft: false", ["sync_ref_model"]),
             (self.sync_ref_model, "sync_ref_model: true", ["ref_model_mixup_alpha", "ref_model_sync_steps"]),
             (self.loss_type == "sapo", "loss_type sapo", inherited.SAPO),
             (self.loss_type == "vespo", "loss_type vespo", inherited.VESPO),
@@ -275,6 +308,34 @@ class RTWIConfig(RunOptions, GRPOConfig):
                 "The memory of the update is set by max_tokens_per_pass, not by the batch size."
             )
 
+    @property
+    def _has_kl(self) -> bool:
+        return self.unlabelled if self.beta is None else self.beta > 0
+
+    def _choose_shaping(self) -> None:
+        """An option that only the agreement terms read asks for them."""
+        defaults = options_of(type(self))
+        names = [*_weights_of(Scores._fields), "reliability_k"]
+        asks_for_agreement = any(getattr(self, name) != defaults[name].default for name in names)
+        self.shaping = self.shaping or ("agreement" if asks_for_agreement else DEFAULT_SHAPING)
+
+    def _check_rewards(self) -> None:
+        for_unlabelled = ["labelled_share", "vote_method", "stop_on_collapse", *_weights_of(UNLABELLED_TERMS)]
+        for is_met, need, names in (
+            (self.unlabelled, "unlabelled: true", for_unlabelled),
+            (self.shaping == "zoom", "shaping: zoom", ["zoom_value_weight"]),
+            (
+                self.shaping != "zoom",
+                "shaping: agreement or bonus",
+                _weights_of(Scores._fields),
+            ),
+            (self.shaping == "zoom" or self.unlabelled, "shaping: zoom, or unlabelled: true", ["shuffle_reliability"]),
+            (self._has_kl, "beta above 0", ["kl_on"]),
+            (self.unlabelled or self.kl_on != "unlabelled_answers", "unlabelled: true", ["kl_on"]),
+        ):
+            if not is_met:
+                refuse_unused(self, names, need)
+
     def _check_vllm(self) -> None:
         for url in self.vllm_server_base_url.split(","):
             check_address(url.strip(), "vllm_server_base_url: the server", KEY_VARIABLE)
@@ -286,13 +347,15 @@ class RTWIConfig(RunOptions, GRPOConfig):
             raise InputError("loss_type vespo needs token_truncate or token_mask as vllm_importance_sampling_mode")
 
     def _fill_defaults(self) -> None:
+        self.beta = float(self.unlabelled) if self.beta is None else self.beta
+        self.save_steps = (50 if self.unlabelled else 500) if self.save_steps is None else self.save_steps
         super()._fill_defaults()
         if self.learning_rate is None:
             self.learning_rate = 1e-5 if self.use_peft else 1e-6
         self.reward_weights: list[float] | None = self.reward_weights or None
         if self.eval_data:
             self.per_device_eval_batch_size = self.num_generations  # unused, but trl checks it
-        if self.load_best_model_at_end:
+        if self.keeps_best:
             self.metric_for_best_model: str | None = self.metric_for_best_model or "rtwi"
 
     def _check_resolved(self) -> None:

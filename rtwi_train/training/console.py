@@ -5,7 +5,16 @@ from typing import Any
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
 SHOWN = (
-    *("loss", "reward", "rewards/correctness/mean", "tools/rate", "completions/mean_length", "kl", "grad_norm"),
+    *(
+        "loss",
+        "reward",
+        "zoom_reward",
+        "rewards/correctness/mean",
+        "tools/rate",
+        "completions/mean_length",
+        "kl",
+        "grad_norm",
+    ),
     *("step_time", "eval_pass@1", "eval_majority", "eval_rtwi", "eval_format_rate", "eval_loss", "epoch"),
 )
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from peft import PeftConfig
@@ -25,6 +26,7 @@ from rtwi_train.rollout.stateful import Factory
 from rtwi_train.rtwi.rewards import Term
 from rtwi_train.training.ahead import BatchAhead
 from rtwi_train.training.config import RTWIConfig
+from rtwi_train.training.guard import Guard
 from rtwi_train.training.monitor import Monitor
 from rtwi_train.training.passes import plan_passes
 from rtwi_train.training.preparing import Optimizers, Setup
@@ -71,6 +73,8 @@ class RTWITrainer(TrlAdapter):
         self._micro_batches: deque[list[LossInputs]] = deque()
         self._ahead: BatchAhead | None = None
         super().__init__(backend, setup.environment, args, self.task.questions, callbacks, optimizers)
+        self.guard = Guard(args)
+        self.add_callback(self.guard)
 
     def step(self, questions: list[Question]) -> Tensor:
         """Learn from one micro-batch. When the last batch is used up, a new one is sampled for these questions."""
@@ -78,13 +82,14 @@ class RTWITrainer(TrlAdapter):
             step, self.is_on_policy = self.state.global_step, self._ahead is None
             with self.keeping_progress():
                 with self.sampling(purpose=(step, questions[0].id)):
-                    drawn = self.roll_out(questions)
+                    drawn = self.roll_out(questions := self.task.mix(questions, step))
                     groups = self.task.refill(drawn, questions, self.roll_out)  # dynamic sampling, if it is on
                     self.monitor.save_groups(step, drawn)
                     if self.args.sample_ahead and step + 1 < self.state.max_steps:
-                        self._ahead = BatchAhead(self.sampler, self.questions_at(step + 1), self.args.num_generations)
+                        later = self.task.mix(self.questions_at(step + 1), step + 1)
+                        self._ahead = BatchAhead(self.sampler, later, self.args.num_generations)
                 metrics, extras = self.task.reward_funcs.take_logs()
-                self.record(self.monitor.describe_batch(drawn, groups, metrics))
+                self.record(self.monitor.describe_batch(drawn, groups, metrics) | self.guard.observe(drawn))
                 if self.args.log_completions:
                     self.record_completions([episode.trace for group in groups for episode in group], extras)
                 for hook in self.hooks:
@@ -93,12 +98,12 @@ class RTWITrainer(TrlAdapter):
         return self.update(self._micro_batches.popleft())
 
     def roll_out(self, questions: list[Question]) -> list[Group]:
-        """Sample, grade, and give each trace its advantage."""
+        """Sample, grade, and give each turn its advantage."""
         groups = self.sample_groups(questions)
         self.task.grade(groups)
         for hook in self.hooks:
             hook.on_graded(groups)
-        self.task.pay(groups, self.reward, self.environment, self.state)
+        self.task.pay(groups, replace(self.reward, slope=self.guard.slope), self.environment, self.state)
         return groups
 
     def sample_groups(self, questions: list[Question]) -> list[Group]:

@@ -70,7 +70,7 @@ NARROWED: dict[str, Any] = {
     **dict.fromkeys(("temperature", "adam_epsilon", "vllm_server_timeout", *SAPO), PositiveFloat),
     **dict.fromkeys(("epsilon_high", "delta", "vllm_importance_sampling_clip_max"), PositiveFloat | None),
     **dict.fromkeys(("warmup_steps", "weight_decay", "max_grad_norm", "eval_delay", "epsilon"), NonNegativeFloat),
-    **dict.fromkeys(("beta", *VESPO), NonNegativeFloat),
+    **dict.fromkeys(VESPO, NonNegativeFloat),
     **dict.fromkeys(("eval_steps", "vllm_importance_sampling_clip_min"), NonNegativeFloat | None),
     **dict.fromkeys(("adam_beta1", "adam_beta2"), _BelowOne),
     **dict.fromkeys(("eval_strategy", "logging_strategy"), IntervalStrategy),

@@ -13,16 +13,19 @@ from rtwi_train.backends import ranks
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.trace import Trace
 from rtwi_train.data import Origin
+from rtwi_train.grading import is_correct
 from rtwi_train.metrics.statistics import auroc, known_mean
 from rtwi_train.rollout.environment import Environment
 from rtwi_train.rollout.episode import Group
+from rtwi_train.rtwi.boxes import share_held
 from rtwi_train.rtwi.reliability import Stages
-from rtwi_train.rtwi.rewards import Scores
+from rtwi_train.rtwi.shaping import Scores
 from rtwi_train.training.config import RTWIConfig
 from rtwi_train.training.ownership import save_log
 
 PATIENCE = 5  # batches in a row
 MAX_SAMPLER_GAP = 0.5  # nats a token. Rounding gives hundredths
+OF_GRADES = ("reward", "zoom_reward", "unanimous", "grounded")  # how the names of figures that need grades start
 
 Figures = dict[str, float]  # NaN stands for "has none"
 
@@ -101,7 +104,7 @@ def _summarise(rows: Sequence[Figures]) -> Figures:
     columns = {name: np.array([row.get(name, math.nan) for row in rows], dtype=float) for name in names}
     if any(row.get("judge/failure_rate") for row in rows):
         # Exact matches never reach the judge, so the traces that were graded are a biased sample.
-        columns = {name: values for name, values in columns.items() if not name.startswith(("reward", "unanimous"))}
+        columns = {name: values for name, values in columns.items() if not name.startswith(OF_GRADES)}
     figures = {name: known_mean(values) for name, values in columns.items()}
     for name, values in columns.items():
         if name == "reward" or name.startswith("rewards/"):
@@ -114,9 +117,10 @@ def _summarise(rows: Sequence[Figures]) -> Figures:
 
 def _describe_group(group: list[Trace], k: int) -> list[Figures]:
     """A row of numbers for each trace, small enough to send between ranks."""
+    outcomes = {trace.rewards.get("correctness", trace.rewards.get("zoom_vote")) for trace in group if trace.rewards}
     shared = {
-        "unanimous_groups": len({trace.rewards["correctness"] for trace in group if trace.rewards}) <= 1,
-        "frac_reward_zero_std": not any(trace.advantage for trace in group),
+        "unanimous_groups": len(outcomes) <= 1,
+        "frac_reward_zero_std": not any(any(trace.turn_advantages) for trace in group),
     }
     return [{**shared, **_describe_trace(trace, k)} for trace in group]
 
@@ -124,6 +128,8 @@ def _describe_group(group: list[Trace], k: int) -> list[Figures]:
 def _describe_trace(trace: Trace, k: int) -> Figures:
     row = {
         "reward": math.nan if trace.reward is None else trace.reward,
+        **({} if trace.zoom_reward is None else {"zoom_reward": trace.zoom_reward}),
+        **({"grounded": share_held(trace) == 1} if trace.gold_boxes and is_correct(trace) else {}),
         **({"judge/failure_rate": trace.verdict == "failed"} if trace.verdict else {}),
         **{f"rewards/{name}/mean": value for name, value in (trace.rewards or {}).items()},
         **{f"{name}/score": value for name, value in Scores.of(trace, k)._asdict().items()},

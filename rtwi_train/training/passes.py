@@ -11,6 +11,7 @@ from rtwi_train.backends import ranks
 from rtwi_train.backends.base import Backend
 from rtwi_train.backends.sampling import Sample
 from rtwi_train.core.question import Question
+from rtwi_train.core.trace import Trace
 from rtwi_train.rollout.environment import Environment
 from rtwi_train.rollout.episode import Episode, Group
 from rtwi_train.training.balancing import balance
@@ -32,8 +33,7 @@ def plan_passes(groups: list[Group], args: RTWIConfig, backend: Backend, environ
     micro_batches = [[row for group in groups[at : at + size] for row in group] for at in range(0, len(groups), size)]
 
     def split(episodes: list[Episode], budget: float) -> list[Pass]:
-        # Without a KL term, a trace with no advantage has no gradient.
-        useful = [row for row in episodes if _loss_tokens([row], args) and (args.beta or row.trace.advantage)]
+        useful = [row for row in episodes if _loss_tokens([row], args) and _has_gradient(row.trace, args)]
         parts = backend.split(useful, math.ceil(budget * args.max_tokens_per_pass))
         return [Pass(part, _share(part, episodes, args), batch_tokens) for part in parts]
 
@@ -46,6 +46,17 @@ def plan_passes(groups: list[Group], args: RTWIConfig, backend: Backend, environ
         passes = [one or Pass([_idle_episode(environment)], 0.0, batch_tokens) for one in rounds]
         planned += [passes[at :: len(pool)] for at in range(len(pool))]
     return planned
+
+
+def kl_turns(trace: Trace, args: RTWIConfig) -> list[bool]:
+    """Whether the KL term applies to each turn."""
+    scope = args.kl_on or ("unlabelled_answers" if args.unlabelled else "all")
+    is_held = scope == "answers" or trace.ground_truth is None
+    return [bool(args.beta) and (scope == "all" or (is_held and not turn.call_spans)) for turn in trace.turns]
+
+
+def _has_gradient(trace: Trace, args: RTWIConfig) -> bool:
+    return any(trace.turn_advantages) or any(kl_turns(trace, args))
 
 
 def _share(part: list[Episode], micro_batch: list[Episode], args: RTWIConfig) -> float:

@@ -28,7 +28,7 @@ Optimizers = tuple[Optimizer | None, LRScheduler | None]
 def training_questions(args: RunOptions, given: DataSource | None) -> list[Question]:
     if (source := args.data if given is None else given) is None:
         raise InputError("no training data: set `data` in the config, or pass train_dataset")
-    return load_questions(source, args.columns or (), args.skip_bad_rows)
+    return load_questions(source, args.columns or (), args.skip_bad_rows, getattr(args, "unlabelled", False))
 
 
 def lora_options(args: RunOptions, given: PeftConfig | None = None) -> dict[str, object] | None:

@@ -196,12 +196,13 @@ class Run(Trainer):
             self.save_model(_internal_call=True)  # the push copies the same files there, unchecked
             Trainer._push_from_checkpoint(self, str(folder / f"checkpoint-{step}"))
         if self.args.should_save and (self.args.save_total_limit or 0) > 0:
-            keep_latest(folder, self.args.save_total_limit, self.state.best_global_step)
+            spared = [step for hook in self.hooks for step in hook.checkpoints_to_keep(self.state)]
+            keep_latest(folder, self.args.save_total_limit, [self.state.best_global_step, *spared])
 
     def _determine_best_metric(self, metrics: dict[str, float], trial: object) -> bool:
         """The best step is saved even if no save is due, or there would be nothing to load at the end."""
         is_best: bool = super()._determine_best_metric(metrics, trial)
-        self.control.should_save |= is_best and self.args.load_best_model_at_end
+        self.control.should_save |= is_best and self.args.keeps_best
         return is_best
 
     def _get_output_dir(self, trial: object) -> str:

@@ -11,6 +11,7 @@ from transformers import TrainerState
 from rtwi_train.backends import ranks
 from rtwi_train.backends.sampling import MEASURES
 from rtwi_train.core.errors import InputError
+from rtwi_train.core.options import refuse_unused
 from rtwi_train.core.plugins import Function, named_functions
 from rtwi_train.core.question import Question
 from rtwi_train.core.trace import Trace
@@ -20,7 +21,7 @@ from rtwi_train.grading.judge import NO_JUDGE, judge_for
 from rtwi_train.rollout.environment import Environment
 from rtwi_train.rollout.episode import Episode, Group
 from rtwi_train.rollout.sampler import Sampler, paper_sampling
-from rtwi_train.rtwi.rewards import Reward, Term
+from rtwi_train.rtwi.rewards import DEFAULT_SHAPING, LABELLED_TERMS, Reward, Term
 from rtwi_train.training.config import RTWIConfig
 from rtwi_train.training.preparing import training_questions
 from rtwi_train.training.reward_funcs import RewardFuncs
@@ -48,12 +49,44 @@ class Task:
         funcs = [*(args.reward_funcs or []), *reward_funcs]
         self.reward_funcs = RewardFuncs(funcs, [*args.term_weights, *terms], self.questions)
         weights = _weights(args, [*self.reward_funcs.functions, *terms])
-        self.reward = Reward(weights, args.shaping, args.reliability_k, terms, args.scale_rewards == "group")
-        asked = self.questions + self.eval_questions
+        scaled, of_votes = args.scale_rewards == "group", (args.vote_method, args.shuffle_reliability)
+        self.reward = Reward(weights, str(args.shaping), args.reliability_k, terms, scaled, *of_votes)
+        self._labelled = [question for question in self.questions if question.answer]
+        self._check_rows()
+        asked = self._labelled + self.eval_questions
         self.grader = grader_for(args.grader, [args.adapter or model or args.model_name_or_path], args.judge_url)
         if self.grader:
             self.grader.check(asked)
         self.judge = judge_for(asked, NO_JUDGE if self.grader else args.judge_url, args.judge_model, "--judge_")
+
+    def _check_rows(self) -> None:
+        args, count = self._args, len(self.questions) - len(self._labelled)
+        if args.unlabelled and not count:
+            raise InputError("unlabelled is set, but every row of the data has an answer")
+        if args.unlabelled and ranks.rank() == 0:
+            print(f"{count:,} of {len(self.questions):,} rows have no answer.", file=sys.stderr)
+        if not self._labelled:
+            for_answers = [
+                "labelled_share",
+                *["shaping"] * (args.shaping != DEFAULT_SHAPING),
+                *(f"{name}_weight" for name in LABELLED_TERMS),
+            ]
+            refuse_unused(args, for_answers, "rows with an answer")
+        if not any(question.boxes for question in self.questions):
+            refuse_unused(args, ["zoom_box_weight"], "rows with boxes")
+
+    def mix(self, questions: list[Question], step: int) -> list[Question]:
+        """Where few rows have answers, they take the place of others, until they are `labelled_share` of a batch."""
+        share = len(self._labelled) / len(self.questions)
+        if not 0 < share < self._args.labelled_share:
+            return questions
+        rng, chance = random.Random(f"{self._args.seed} {step} {questions[0].id}"), self._args.labelled_share - share
+        places = [at for at, item in enumerate(questions) if not item.answer and rng.random() * (1 - share) < chance]
+        mixed, taken = list(questions), {question.id for question in questions}
+        drawn = rng.sample(self._labelled, min(len(questions), len(self._labelled)))
+        for place, question in zip(places, (item for item in drawn if item.id not in taken), strict=False):
+            mixed[place] = question
+        return mixed
 
     def add_tools_reward(self, environment: Environment) -> None:
         """As in trl, a tool class's `get_reward` is one more reward function, of weight 1."""
@@ -66,7 +99,7 @@ class Task:
     def grade(self, groups: list[Group]) -> None:
         """Ask the grader, or else the judge about what rules cannot grade."""
         if grader := self.grader or self.judge:
-            grader.grade(episode.trace for group in groups for episode in group)
+            grader.grade(episode.trace for group in groups for episode in group if episode.trace.ground_truth)
 
     def pay(self, groups: list[Group], reward: Reward, environment: Environment, state: TrainerState) -> None:
         """Give each graded trace its reward and its advantage."""
@@ -82,7 +115,11 @@ class Task:
             setattr(trace, name, [0.0] * len(trace.token_ids))
         self.grade([[episode]])
         self.pay([[episode] * self._args.num_generations], self.reward, environment, TrainerState(max_steps=1))
-        names = ["correctness", *self.reward_funcs.functions, *self.reward.user_terms]
+        names = [
+            "correctness" if trace.ground_truth else "zoom_vote",
+            *self.reward_funcs.functions,
+            *self.reward.user_terms,
+        ]
         return "The scripted trace's rewards: " + ", ".join(
             f"{name} {(trace.rewards or {}).get(name)}" for name in names
         )
@@ -114,7 +151,7 @@ class Task:
 
 
 def _has_advantage(group: Group) -> bool:
-    return any(episode.trace.advantage for episode in group)
+    return any(any(episode.trace.turn_advantages) for episode in group)
 
 
 def report_skip(error: InputError) -> None:

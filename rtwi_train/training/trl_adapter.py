@@ -31,7 +31,7 @@ from rtwi_train.rollout.environment import Environment
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.training.config import RTWIConfig
 from rtwi_train.training.monitor import describe_pass
-from rtwi_train.training.passes import Pass
+from rtwi_train.training.passes import Pass, kl_turns
 from rtwi_train.training.preparing import Optimizers
 from rtwi_train.training.reward_funcs import Extras
 from rtwi_train.training.run import Run
@@ -141,6 +141,8 @@ class TrlAdapter(Run, GRPOTrainer):
             return
         prompts, texts, scorings, more = zip(*rows, strict=True)
         rewards = [scoring.rewards or {} for scoring in scorings]
+        if any(scoring.zoom_advantage is not None for scoring in scorings):
+            more = tuple({**row, "zoom_advantage": one.zoom_advantage} for row, one in zip(more, scorings, strict=True))
         self._logs |= {
             "prompt": list(prompts),
             "completion": list(texts),
@@ -193,6 +195,7 @@ class TrlAdapter(Run, GRPOTrainer):
         return loss
 
     def compute_loss(self, model: nn.Module, inputs: LossInputs, **kwargs: object) -> Tensor:
+        self._inputs = inputs
         with self._without_collectives() as logged:
             loss = inputs["share"] * super().compute_loss(model, inputs, **kwargs)
         self.check_finite(loss)
@@ -210,7 +213,9 @@ class TrlAdapter(Run, GRPOTrainer):
         """trl's loss hands `images` to this method unread, so it carries the episodes."""
         logps, entropies = self.backend.score(images, model)
         assert entropies is not None
-        self._latest_logps = _by_trace(logps.detach(), images)
+        self._latest_logps, inputs = _by_trace(logps.detach(), images), self._inputs
+        if self.beta:  # a token that is its own reference has no KL and no gradient from it
+            inputs["ref_per_token_logps"] = inputs["reference"].where(inputs["kl_mask"], self._latest_logps)
         return _by_trace(logps, images), _by_trace(entropies, images), None
 
     @torch.no_grad()
@@ -224,7 +229,7 @@ class TrlAdapter(Run, GRPOTrainer):
             "prompt_mask": no_prompt,
             "completion_ids": _by_trace(ids, episodes),
             "completion_mask": _by_trace(torch.full_like(ids, one.share > 0), episodes),
-            "advantages": torch.tensor([episode.trace.advantage or 0.0 for episode in episodes], device=device),
+            "advantages": _by_turn([episode.trace.turn_advantages for episode in episodes], episodes).to(device),
             "num_items_in_batch": torch.tensor(one.batch_tokens, device=device),
             "sampling_per_token_logps": _by_trace(torch.tensor(drawn, device=device), episodes),
             "images": episodes,
@@ -232,11 +237,13 @@ class TrlAdapter(Run, GRPOTrainer):
         }
         if self.args.steps_a_batch > 1:  # the weights will have moved by the time some of these passes run
             inputs["old_per_token_logps"] = self._logps(self.model, episodes)
+        if self.beta:
+            inputs["kl_mask"] = _by_turn([kl_turns(row.trace, self.args) for row in episodes], episodes).to(device)
         if self.beta and self.ref_model is not None:
-            inputs["ref_per_token_logps"] = self._logps(self.ref_model, episodes)
+            inputs["reference"] = self._logps(self.ref_model, episodes)
         elif self.beta:
             with use_adapter(self.backend.model, "ref" if "ref" in self.backend.model.peft_config else None):
-                inputs["ref_per_token_logps"] = self._logps(self.model, episodes)
+                inputs["reference"] = self._logps(self.model, episodes)
         return inputs
 
     def _logps(self, model: nn.Module, episodes: list[Episode]) -> Tensor:
@@ -262,6 +269,13 @@ class TrlAdapter(Run, GRPOTrainer):
 def _by_trace(values: Tensor, episodes: list[Episode]) -> Tensor:
     """From [sampled tokens] to [traces, tokens], padded with zeros."""
     return pad_sequence(list(values.split([len(episode.sampled) for episode in episodes])), batch_first=True)
+
+
+def _by_turn(values: Sequence[Sequence[float]], episodes: list[Episode]) -> Tensor:
+    """From a value for each turn of each trace to [traces, tokens], padded with zeros."""
+    lengths = [last - first + 1 for episode in episodes for first, last in episode.trace.turn_boundaries]
+    of_turns = torch.tensor([value for of_trace in values for value in of_trace])
+    return _by_trace(of_turns.repeat_interleave(torch.tensor(lengths)), episodes)
 
 
 def _never_called(**_: object) -> list[float]:

@@ -11,7 +11,7 @@ from rtwi_train.training.config import RTWIConfig
 from rtwi_train.training.ownership import save_log
 
 FIGURES = ("pass@1", "majority", "rtwi", "format_rate", "any_format", "ungraded")
-USAGE = ("tool_rate", "tokens_per_trace", "cycles", "oops")
+USAGE = ("tool_rate", "grounded", "tokens_per_trace", "cycles", "oops")
 
 
 def validate(of_this_rank: list[list[Trace]], args: RTWIConfig, step: int) -> dict[str, float]:

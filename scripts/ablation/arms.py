@@ -1,27 +1,52 @@
 """The arms: what each changes in the training config."""
 
-from rtwi_train.core.errors import InputError
-from rtwi_train.rtwi.rewards import Scores
+from typing import NamedTuple
 
-COLD_START, BASELINE, SHAPED, CONTROL = "cold-start", "none", "default", "shuffled"
+from rtwi_train.core.errors import InputError
+from rtwi_train.rtwi.rewards import DEFAULT_SHAPING, DEFAULT_WEIGHTS
+from rtwi_train.rtwi.shaping import Scores
+
+COLD_START, BASELINE, UNLABELLED = "cold-start", "none", "unlabelled"
+DEFAULT = "default"  # another name for the arm of the default shaping
 
 ARMS: dict[str, dict[str, str]] = {
     COLD_START: {},  # is evaluated without training
     BASELINE: {"shaping": "none"},
-    SHAPED: {"shaping": "agreement"},
-    CONTROL: {"shaping": "shuffled"},
-    "bonus": {"shaping": "bonus"},
+    "zoom": {"shaping": "zoom"},
+    "zoom-shuffled": {"shaping": "zoom", "shuffle_reliability": "true"},
+    "oracle": {"shaping": "none", "zoom_box_weight": "2"},
+    UNLABELLED: {"unlabelled": "true"},
+    "unlabelled-majority": {
+        **{"unlabelled": "true", "vote_method": "majority"},
+        **{"zoom_reasoning_weight": "0", "zoom_leap_weight": "0"},
+    },
+    "unlabelled-shuffled": {"unlabelled": "true", "shuffle_reliability": "true"},
+    **{shaping: {"shaping": shaping} for shaping in ("agreement", "shuffled", "bonus")},
     **{
         term: {"shaping": "agreement", **{f"{other}_weight": "0" for other in Scores._fields if other != term}}
         for term in Scores._fields
     },
 }
-# An arm may change only these, so that every arm has the same model, data and budget.
-REWARD_OPTIONS = (*(f"{term}_weight" for term in (*Scores._fields, "tool")), "reliability_k", "scale_rewards")
+# What an arm is compared with, beside plain GRPO.
+CONTROLS = {
+    "zoom": ["zoom-shuffled", "agreement"],
+    "agreement": ["shuffled"],
+    UNLABELLED: [COLD_START, "unlabelled-majority", "unlabelled-shuffled"],
+}
+# An arm may change only these, so that every arm has the same model, questions and budget.
+OPTIONS = (
+    *(f"{term}_weight" for term in DEFAULT_WEIGHTS if term != "correctness"),
+    *("reliability_k", "scale_rewards", "beta", "kl_on", "labelled_share", "labelled"),
+)
 
 
-def arm_arguments(arm: str) -> list[str]:
-    """The command-line overrides of `NAME` or `NAME,option=value,...`."""
+class Arm(NamedTuple):
+    arguments: list[str]  # as on the command line of `rtwi train`
+    labelled: float  # the share of the rows that keep their answers. Other rows are left out, unless it is unlabelled
+
+
+def read_arm(arm: str) -> Arm:
+    """From `NAME` or `NAME,option=value,...`."""
     name, *changes = arm.split(",")
     if name not in ARMS:
         raise InputError(f"unknown arm {name!r}; choose from {', '.join(ARMS)}")
@@ -30,11 +55,36 @@ def arm_arguments(arm: str) -> list[str]:
     options = dict(ARMS[name])
     for change in changes:
         option, _, value = change.partition("=")
-        if option not in REWARD_OPTIONS or not value:
-            raise InputError(f"arm {arm!r}: cannot read {change!r}; write option=value, of {', '.join(REWARD_OPTIONS)}")
+        if option not in OPTIONS or not value:
+            raise InputError(f"arm {arm!r}: cannot read {change!r}; write option=value, of {', '.join(OPTIONS)}")
         options[option] = value
-    return [f"--{option}={value}" for option, value in options.items()]
+    labelled = options.pop("labelled", None)
+    share = float(UNLABELLED not in options) if labelled is None else _fraction(arm, labelled)
+    return Arm([f"--{option}={value}" for option, value in options.items()], share)
+
+
+def _fraction(arm: str, text: str) -> float:
+    try:
+        if 0 < float(text) < 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise InputError(f"arm {arm!r}: labelled must be a fraction between 0 and 1, such as 0.05")
+
+
+def full_name(arm: str) -> str:
+    """Results are stored under this name, so that they keep their meaning if the default changes."""
+    name, comma, changes = arm.partition(",")
+    return f"{DEFAULT_SHAPING if name == DEFAULT else name}{comma}{changes}"
+
+
+def comparisons(arm: str) -> list[str]:
+    """Plain GRPO on the rows whose answers the arm has, or on all if it has none; then its controls."""
+    name, comma, changes = arm.partition(",")
+    labelled = [change for change in changes.split(",") if change.startswith("labelled=")]
+    controls = [other if other == COLD_START else other + comma + changes for other in CONTROLS.get(name, [])]
+    return [] if name in (COLD_START, BASELINE) else [",".join([BASELINE, *labelled]), *controls]
 
 
 def in_order(arms: set[str]) -> list[str]:
-    return sorted(arms, key=lambda arm: ([*ARMS].index(arm.partition(",")[0]), arm))
+    return sorted(arms, key=lambda arm: ([*ARMS, DEFAULT].index(arm.partition(",")[0]), arm))

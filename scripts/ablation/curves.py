@@ -16,6 +16,7 @@ from rtwi_train.metrics.statistics import known_mean
 
 CHARTS = {
     "Right traces": "rewards/correctness/mean",
+    "Agreement with the vote": "rewards/zoom_vote/mean",
     "Tool rate": "tools/rate",
     "Mining entropy": "mining/entropy",
     "Reasoning entropy": "reasoning/entropy",

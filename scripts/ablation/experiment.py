@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ablation.arms import SHAPED, arm_arguments
+from ablation.arms import BASELINE, UNLABELLED, read_arm
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.question import Question
 from rtwi_train.data import load_questions
@@ -19,6 +19,9 @@ TASKS = {
     "signs": Toy("signs", cold_start_steps=400, grpo_steps=100),
     # From some seeds, so short a cold start never learns to read two digits. This one does.
     "pairs": Toy("pairs", 450, grpo_steps=70, cold_start_level="medium", learning_rate=1.5e-3, cold_start_seed=101),
+    # Without stray zooms in its cold start, the tiny model is as sure of a blank crop as of a digit.
+    "choice": Toy("choice", 400, grpo_steps=100, stray_share=0.15),
+    "choice2": Toy("choice", 400, grpo_steps=60, stray_share=0.15, options="answers=2"),
 }
 TEST_QUESTIONS = 300
 SET_FOR_EACH_RUN = ("seed", "output_dir", "shaping", "resume_from_checkpoint")
@@ -51,11 +54,12 @@ class Experiment:
     def config(self, arm: str, seed: int, output_dir: Path, resume: bool = False) -> RTWIConfig:
         if isinstance(self.source, Toy):
             options = self.source.grpo_options(self.toy_model(seed).resolve(), seed)
+            options |= {"save_strategy": "steps", "save_steps": 10} if UNLABELLED in arm else {}  # for the guard
             shared = [f"--{name}={value}" for name, value in options.items()]
         else:
             shared = ["--config", str(self.source)]
         own = [f"--seed={seed}", f"--output_dir={output_dir}", f"--resume_from_checkpoint={'latest' * resume}"]
-        return parse_config(RTWIConfig, [*shared, *self.overrides, *arm_arguments(arm), *own], "ablate.py")
+        return parse_config(RTWIConfig, [*shared, *self.overrides, *read_arm(arm).arguments, *own], "ablate.py")
 
     def checked_config(self, arm: str) -> RTWIConfig:
         """For a folder that no run uses, so that it can be read whatever has been trained."""
@@ -68,7 +72,7 @@ class Experiment:
 
     def describe(self) -> dict[str, Any]:
         """Everything that must stay the same for runs to be compared. Reading it also checks the data."""
-        config = self.checked_config(SHAPED)
+        config = self.checked_config(BASELINE)
         if not config.data or not (config.model_name_or_path or config.adapter):
             raise InputError(f"{self.source} must set `data`, and `model_name_or_path` or `adapter`")
         if config.world_size > 1:

@@ -33,6 +33,7 @@ def measure(summary: Summary, traces: Path) -> Result:
             entropies.append([stage.mean_entropy if stage else math.nan for stage in stages])
     figures = {
         **{name: summary[name] for name in (*ACCURACIES, "tool_rate")},
+        "grounded": math.nan if summary["grounded"] is None else summary["grounded"],
         "tokens": summary["tokens_per_trace"],
         **{f"entropy_{name}": known_mean(column) for name, column in zip(STAGES, np.array(entropies).T, strict=True)},
     }

@@ -6,13 +6,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from itertools import product
 from pathlib import Path
 
 from filelock import FileLock
 
-from ablation.arms import COLD_START, SHAPED
+from ablation.arms import BASELINE, COLD_START, read_arm
 from ablation.curves import check_curves
 from ablation.experiment import Experiment, questions_for
 from ablation.results import RESULT, TRAINING, Result, measure
@@ -27,8 +27,10 @@ from rtwi_train.core.files import (
     write_json,
 )
 from rtwi_train.core.sampling import SamplerOptions
+from rtwi_train.core.settings import FILE_NAME as SETTINGS
 from rtwi_train.core.settings import Settings
 from rtwi_train.data import Origin
+from rtwi_train.data.withholding import withhold_answers
 from rtwi_train.demo.progress import train_and_save
 from rtwi_train.demo.toy import Toy
 from rtwi_train.evaluation.folder import TRACES, check_folder
@@ -36,6 +38,7 @@ from rtwi_train.evaluation.run import Candidate, evaluate
 from rtwi_train.grading.judge import judge_for
 from rtwi_train.rtwi.voting import VoteOptions
 from rtwi_train.training.grpo import RTWITrainer
+from rtwi_train.training.guard import Collapse
 
 FORMAT_VERSION = 1
 MANIFEST = "ablation.json"
@@ -46,7 +49,7 @@ def run_arms(experiment: Experiment, arms: Sequence[str], seeds: Sequence[int]) 
     for arm in arms:
         experiment.checked_config(arm)
     settings = experiment.describe()
-    config = experiment.checked_config(SHAPED)
+    config = experiment.checked_config(BASELINE)
     judge_for(questions_for(config, experiment.test_source(0)), config.judge_url, config.judge_model, "--judge_")
     check_curves(experiment.out)
     for seed, arm in product(seeds, arms):
@@ -83,6 +86,7 @@ def _run(experiment: Experiment, arm: str, seed: int, folder: Path) -> Result:
         write_json(folder / TRAINING, _train(experiment, arm, seed, folder / "train"))
         gc.collect()
     figures = _evaluate(experiment, arm, seed, folder)
+    figures["collapsed"] = arm != COLD_START and "collapsed" in read_json(folder / TRAINING)[-1]
     return {"arm": arm, "seed": seed, **figures, "cpu_seconds": round(time.process_time() - started, 1)}
 
 
@@ -97,17 +101,22 @@ def _train(experiment: Experiment, arm: str, seed: int, out: Path) -> list[dict[
     resume = bool(checkpoints_with(out, "trainer_state.json"))
     if not resume and out.exists():  # cut short before its first checkpoint. It may hold a user's files too
         out.rename(tempfile.mkdtemp(prefix="train-cut-short-", dir=out.parent))
-    trainer = RTWITrainer(args=experiment.config(arm, seed, out, resume))
-    train_and_save(trainer)
-    if (state := trainer.state).global_step < state.max_steps:
+    config, questions = experiment.config(arm, seed, out, resume), None
+    if (labelled := read_arm(arm).labelled) < 1:
+        rows = withhold_answers(questions_for(config, config.data or ""), labelled)
+        questions = [question for question in rows if question.answer or config.unlabelled]
+    trainer = RTWITrainer(args=config, train_dataset=questions)
+    with suppress(Collapse):  # it then saves nothing, and the cold start is tested
+        train_and_save(trainer)
+    if (state := trainer.state).global_step < state.max_steps and not trainer.guard.collapse:
         raise InputError(f"{out} stopped at step {state.global_step} of {state.max_steps}; run again to go on")
-    return state.log_history
+    return [*state.log_history, *[{"step": state.global_step, "collapsed": 1}] * bool(trainer.guard.collapse)]
 
 
 def _evaluate(experiment: Experiment, arm: str, seed: int, folder: Path) -> Result:
     config, trained = experiment.config(arm, seed, folder / "unused"), str(folder / "train")
     model, adapter = config.model_name_or_path, config.adapter
-    if arm != COLD_START:
+    if Path(trained, SETTINGS).exists():
         model, adapter = (model, trained) if config.use_peft else (trained, None)
     source, out = experiment.test_source(seed), folder / "eval"
     questions = questions_for(config, source)

@@ -1,22 +1,22 @@
 """Arms side by side. A seed is one draw, so the intervals cover the luck of training as well as that of the test."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 from scipy import stats
 
-from ablation.arms import BASELINE, COLD_START, CONTROL, SHAPED
+from ablation.arms import comparisons
 from ablation.results import ACCURACIES, PREDICTORS, STAGES, Result, Results
 from rtwi_train.metrics.statistics import known_mean
 from rtwi_train.metrics.table import Rows, align
 
 LEGEND = (
-    "Accuracy, tool rate and AUROC are in percent. Intervals are 95% over seeds, and one seed gives none.\n"
-    "Errors cut: the difference in the RTWI vote, as a share of the second arm's errors."
+    "Accuracy, shares and AUROC are in percent. Intervals are 95% over seeds, and one seed gives none.\n"
+    "Errors cut: the difference, as a share of the second arm's errors."
 )
 SCALES = {  # and decimals
-    **dict.fromkeys((*ACCURACIES, "tool_rate"), (100, 1)),
+    **dict.fromkeys((*ACCURACIES, "grounded", "tool_rate", "collapsed"), (100, 1)),
     "tokens": (1, 1),
     **{f"entropy_{stage}": (1, 3) for stage in STAGES},
 }
@@ -49,29 +49,22 @@ def auroc_rows(results: Results) -> Rows:
 
 
 def difference_rows(results: Results) -> Rows:
-    rows = [["difference", "seeds", *ACCURACIES, "errors cut", *AUROCS[:-1]]]
-    for arm, other in _pairs(results):
+    rows = [["difference", "seeds", *ACCURACIES, "pass@1 errors cut", "rtwi errors cut", *AUROCS[:-1]]]
+    pairs = [(arm, other) for arm in results for other in comparisons(arm) if other in results]
+    for arm, other in pairs:
         if seeds := [seed for seed in results[arm] if seed in results[other]]:
             ours, theirs = ([results[name][seed] for seed in seeds] for name in (arm, other))
             gains = {name: _column(ours, name) - _column(theirs, name) for name in (*ACCURACIES, *AUROCS)}
-            gains["errors cut"] = gains["rtwi"] / (1 - known_mean(_column(theirs, "rtwi")) or math.nan)
+            for name in ("pass@1", "rtwi"):
+                gains[f"{name} errors cut"] = gains[name] / (1 - known_mean(_column(theirs, name)) or math.nan)
             rows.append(
                 [f"{arm} - {other}", str(len(seeds)), *(_interval(gains[name], signed=True) for name in rows[0][2:])]
             )
     return rows
 
 
-def _pairs(results: Results) -> Iterator[tuple[str, str]]:
-    """Each arm against plain GRPO, and the default against the control with the same options."""
-    for arm in results:
-        if arm not in (COLD_START, BASELINE) and BASELINE in results:
-            yield arm, BASELINE
-        if arm.startswith(SHAPED) and (control := CONTROL + arm.removeprefix(SHAPED)) in results:
-            yield arm, control
-
-
 def _column(runs: Iterable[Result], name: str) -> np.ndarray:
-    return np.array([run[name] for run in runs], dtype=float)
+    return np.array([run.get(name) for run in runs], dtype=float)
 
 
 def _mean(runs: Iterable[Result], name: str) -> str:

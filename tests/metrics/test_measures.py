@@ -97,6 +97,19 @@ def test_a_summary_by_hand():
     assert summary["vs_first"]["pass@1"]["difference"] == pytest.approx(14 / 24)
 
 
+def test_grounded_answers_are_counted_over_right_traces():
+    def grounded(*questions):
+        tally = Tally(VoteOptions(), ["majority"])
+        for qid, (box, answers) in enumerate(questions):
+            traces = [make_trace([0.1], [0.1], answer=answer, qid=qid, gold_boxes=box) for answer in answers]
+            tally.add(Group(traces))
+        return tally.summary()["grounded"]
+
+    held, missed = [[2, 2, 4, 4]], [[20, 20, 40, 40]]
+    assert grounded((held, "AAA"), (missed, "ABB"), ([], "AAA")) == 3 / 4
+    assert grounded((held, "BB"), ([], "AA")) is None
+
+
 def test_rows_of_one_cluster_count_once_in_intervals():
     assert tally_of(["A"] * 3, cluster="same").summary()["intervals"]["majority"] == wilson_interval(1, 1)
 

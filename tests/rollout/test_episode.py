@@ -22,7 +22,7 @@ from rtwi_train.models.loading import load_family
 from rtwi_train.rollout.episode import Episode
 from rtwi_train.rollout.tools import Caller, Toolbox
 from rtwi_train.rollout.zoom import View, box_for_call, image_zoom_in_tool
-from rtwi_train.rtwi.rewards import Scores
+from rtwi_train.rtwi.shaping import Scores
 
 
 def begin(folder, tools=(), question=None, **settings):

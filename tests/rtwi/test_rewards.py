@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rtwi_train import InputError
-from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS, Reward, Scores
+from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS, Reward
+from rtwi_train.rtwi.shaping import Scores
 from traces import make_trace
 
 entropies = st.lists(st.floats(0, math.log(10)), min_size=1, max_size=24)
@@ -23,7 +24,7 @@ groups = st.lists(any_trace, min_size=2, max_size=12)
 
 
 def advantages(group, reward=None):
-    (reward or Reward()).assign(group)
+    (reward or Reward(shaping="agreement")).assign(group)
     return [trace.advantage for trace in group]
 
 
@@ -34,7 +35,7 @@ def test_by_hand():
         make_trace([0.6]),  # w_r -0.6 only
         make_trace([0.1], [0.1], stop_reason="token_limit"),  # no score, and not right
     ]
-    terms = Reward().terms(group)
+    terms = Reward(shaping="agreement").terms(group)
     assert terms["correctness"].tolist() == [1, 0, 1, 0]
     assert terms["mining"] == pytest.approx([2 / 4 * 0.5 * -1, 2 / 4 * -0.5 * 1, 0, 0])
     assert terms["reasoning"] == pytest.approx([3 / 4 / 3 * 0.75, 3 / 4 * -2 / 3 * 0.25, 3 / 4 / 3 * -1, 0])
@@ -54,7 +55,7 @@ def test_scores_take_the_k_largest_of_all_mining_turns():
 def test_right_traces_gain_and_wrong_ones_lose(group, shares):
     weights = dict(zip(Scores._fields, 0.333 * np.array(shares) / sum(shares), strict=True))
     right = np.array([trace.answer == "A" for trace in group])
-    for reward in (Reward(), Reward({**DEFAULT_WEIGHTS, **weights})):
+    for reward in (Reward(shaping="agreement"), Reward({**DEFAULT_WEIGHTS, **weights}, "agreement")):
         assert np.sign(advantages(group, reward)).tolist() == np.sign(right - right.mean()).tolist()
 
 
@@ -90,7 +91,9 @@ def test_tricks_earn_nothing_in_expectation(trick, mining, last, others, chance)
     honest, tricky, unscored = make_trace(mining, last), make_trace(*TRICKS[trick](mining, last)), make_trace(last)
     plain = expected_advantage([honest, *others], chance, Reward(shaping="none"))
     for first in (honest, tricky, unscored):
-        assert expected_advantage([first, *others], chance, Reward()) == pytest.approx(plain, abs=1e-12)
+        assert expected_advantage([first, *others], chance, Reward(shaping="agreement")) == pytest.approx(
+            plain, abs=1e-12
+        )
 
 
 def test_the_bonus_can_be_farmed():

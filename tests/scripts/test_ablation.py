@@ -19,7 +19,7 @@ from ablation.arms import ARMS
 from ablation.curves import mean_curve
 from ablation.results import measure
 from ablation.tables import AUROCS, difference_rows, mean_interval
-from rtwi_train.core.trace_files import write_traces
+from rtwi_train.core.trace_files import read_traces, write_traces
 from rtwi_train.demo.toy import Toy
 from traces import make_trace
 
@@ -39,13 +39,17 @@ def test_differences_are_paired_by_seed():
         names = ("pass@1", "majority", "rtwi")
         return {seed: dict.fromkeys(names, right) | dict.fromkeys(AUROCS) for seed, right in by_seed.items()}
 
-    results = {"none": arm({0: 0.5, 1: 0.7, 2: 0.0}), "default": arm({1: 0.81, 0: 0.59}), "shuffled": arm({1: 1.0})}
+    results = {"none": arm({0: 0.5, 1: 0.7, 2: 0.0}), "agreement": arm({1: 0.81, 0: 0.59}), "shuffled": arm({1: 1.0})}
     header, *rows = difference_rows(results)
     table = {row[0]: dict(zip(header, row, strict=True)) for row in rows}
-    assert list(table) == ["default - none", "default - shuffled", "shuffled - none"]
-    assert table["default - none"]["rtwi"] == "+10.0 [-2.7, +22.7]"
-    assert table["default - none"]["errors cut"] == "+25.0 [-6.8, +56.8]"
-    assert [table["default - shuffled"][name] for name in ("rtwi", "errors cut", "auroc_leap")] == ["-19.0", "-", "-"]
+    assert list(table) == ["agreement - none", "agreement - shuffled", "shuffled - none"]
+    assert table["agreement - none"]["rtwi"] == "+10.0 [-2.7, +22.7]"
+    assert table["agreement - none"]["rtwi errors cut"] == "+25.0 [-6.8, +56.8]"
+    assert [table["agreement - shuffled"][name] for name in ("rtwi", "rtwi errors cut", "auroc_leap")] == [
+        "-19.0",
+        "-",
+        "-",
+    ]
 
 
 def test_auroc_within_questions_ignores_which_questions_are_easy(tmp_path):
@@ -59,7 +63,7 @@ def test_auroc_within_questions_ignores_which_questions_are_easy(tmp_path):
     ]
     with (tmp_path / "traces.jsonl").open("w") as file:
         write_traces(file, traces)
-    summary = dict.fromkeys(("pass@1", "majority", "rtwi", "tool_rate", "tokens_per_trace"), 0.5)
+    summary = dict.fromkeys(("pass@1", "majority", "rtwi", "tool_rate", "grounded", "tokens_per_trace"), 0.5)
     result = measure(summary, tmp_path / "traces.jsonl")
     assert (result["auroc_reasoning"], result["auroc_within_reasoning"]) == (9 / 16, 0)
     assert (result["auroc_mining"], result["auroc_length"]) == (0.5, 1)
@@ -74,15 +78,22 @@ def test_curves_average_the_seeds_that_have_a_value():
 @pytest.mark.slow
 def test_arms_differ_in_their_reward_alone(tmp_path):
     signs = experiment.Experiment(tmp_path, experiment.TASKS["signs"])
-    default = signs.checked_config("default").to_dict()
+    default = signs.checked_config("agreement").to_dict()
     changes = {
         arm: {name: value for name, value in signs.checked_config(arm).to_dict().items() if value != default[name]}
         for arm in [*ARMS, "leap,leap_weight=0.3"]
     }
+    unlabelled = {"shaping": "zoom", "unlabelled": True, "beta": 1, "save_strategy": "steps", "save_steps": 10}
     assert changes == {
-        "cold-start": {},
-        "default": {},
-        **{arm: {"shaping": arm} for arm in ("none", "shuffled", "bonus")},
+        "cold-start": {"shaping": "zoom"},
+        "agreement": {},
+        "zoom-shuffled": {"shaping": "zoom", "shuffle_reliability": True},
+        "oracle": {"shaping": "none", "zoom_box_weight": 2},
+        "unlabelled": unlabelled,
+        "unlabelled-shuffled": unlabelled | {"shuffle_reliability": True},
+        "unlabelled-majority": unlabelled
+        | {"vote_method": "majority", "zoom_reasoning_weight": 0, "zoom_leap_weight": 0},
+        **{arm: {"shaping": arm} for arm in ("none", "zoom", "shuffled", "bonus")},
         "mining": {"reasoning_weight": 0, "leap_weight": 0},
         "reasoning": {"mining_weight": 0, "leap_weight": 0},
         "leap": {"mining_weight": 0, "reasoning_weight": 0},
@@ -120,21 +131,38 @@ def weights(folder):
 
 @pytest.mark.slow
 def test_arms_start_alike_and_finished_runs_are_kept(ablate, monkeypatch):
-    arms = ["cold-start", "none", "default", "shuffled", "leap,leap_weight=0"]
+    arms = ["cold-start", "none", "agreement", "shuffled", "leap,leap_weight=0"]
     lines = ablate(f"--arms {' '.join(arms)}")
     assert [(line["arm"], line["seed"]) for line in lines] == [(arm, 3) for arm in arms]
-    summary = json.loads(Path("out/seed-3/default/eval/summary.json").read_text())["default"]
+    summary = json.loads(Path("out/seed-3/agreement/eval/summary.json").read_text())["agreement"]
     assert lines[2]["auroc_reasoning"] == pytest.approx(summary["auroc"]["reasoning"], abs=0.02)
     none, default, shuffled, weightless = (weights(f"out/seed-3/{arm}/train") for arm in arms[1:])
     assert np.array_equal(none, weightless)
     assert len({each.tobytes() for each in (none, default, shuffled)}) == 3
     page = Path("out/curves.html").read_text()
     first_chart = json.loads(html.unescape(page.split('data-chart="')[1].partition('"')[0]))
-    assert [name for name, points in first_chart["series"] if points] == arms[1:] and "default - shuffled" in page
+    assert [name for name, points in first_chart["series"] if points] == arms[1:] and "agreement - shuffled" in page
 
     monkeypatch.setattr(runs, "RTWITrainer", None)
     monkeypatch.setattr(runs, "evaluate", None)
     assert ablate("--arms shuffled none") == [lines[3], lines[1]]
+
+
+@pytest.mark.slow
+def test_arms_see_only_the_answers_that_they_are_given(ablate, capsys):
+    arms = ["none,labelled=0.5", "unlabelled", "unlabelled,labelled=0.5"]
+    assert [line["arm"] for line in ablate(f"--arms default {' '.join(arms)}")] == ["zoom", *arms]
+    seen = [
+        {
+            trace.qid: trace.ground_truth
+            for trace in read_traces(Path(f"out/seed-3/{arm}/train/traces/step-000000.jsonl"))
+        }
+        for arm in arms
+    ]
+    assert seen[0] == {"q1": "A", "q3": "A"}
+    assert set(seen[1].values()) == {None}
+    assert all(answer == seen[0].get(qid) for qid, answer in seen[2].items())
+    assert "unlabelled,labelled=0.5 - none,labelled=0.5" in Path("out/curves.html").read_text()
 
 
 @pytest.mark.slow
@@ -144,7 +172,7 @@ def test_a_run_that_stops_early_is_not_counted_and_goes_on(ablate, capsys, monke
             control.should_training_stop = True
 
     trainer = runs.RTWITrainer
-    monkeypatch.setattr(runs, "RTWITrainer", lambda args: trainer(args=args, callbacks=[Stop]))
+    monkeypatch.setattr(runs, "RTWITrainer", lambda **given: trainer(**given, callbacks=[Stop]))
     assert "stopped at step 1 of 2" in refusal(capsys, ablate, "--arms shuffled")
     [resumed] = ablate("--arms shuffled")  # one step a command is enough only from the checkpoint
     monkeypatch.setattr(runs, "RTWITrainer", trainer)
@@ -174,6 +202,7 @@ def test_bad_input_is_refused_before_any_work(ablate, capsys):
         "--arms none default,max_steps=9": "cannot read 'max_steps=9'",
         "--arms none default,reliability_k=0": "reliability_k must be",
         "--arms cold-start,leap_weight=1": "takes no options",
+        "--arms unlabelled,labelled=5": "labelled must be a fraction",
         "--seeds -1": "invalid seed",
         "--seed 1": "--seed is set for each run",
         "--lerning_rate 1": "lerning_rate",

@@ -25,5 +25,6 @@ def make_trace(*turns, answer="A", idx=0, qid="q", zoomed=True, stop_reason="ans
     for number, entropy in enumerate(turns, 1):
         trace.turn_boundaries.append([len(trace.entropy), len(trace.entropy) + len(entropy) - 1])
         trace.entropy += entropy
-        trace.turns.append(Turn("", boxes=[[0, 0, 9, 9]] if zoomed and number < len(turns) else []))
+        calls = zoomed and number < len(turns)
+        trace.turns.append(Turn("", call_spans=[[0, 0]] * calls, boxes=[[0, 0, 9, 9]] * calls))
     return trace

@@ -50,7 +50,7 @@ def test_defaults():
         ("max_turns: 2.5", "max_turns must be a whole number"),
         ("use_peft: 3", "use_peft must be true or false"),
         ("tools: {mine: tool}", "tools must be a list"),
-        ("shaping: strong", "'agreement', 'bonus', 'none'"),
+        ("shaping: strong", "'zoom', 'agreement', 'bonus'"),
         ("loss_type: ppo", "loss_type must be 'grpo'"),
         ("scale_rewards: batch", "'none' or 'group'"),
         ("top_p: 0.9", "biases the gradient"),
@@ -144,7 +144,7 @@ def test_trl_s_defaults_change_only_where_the_manual_says():
     assert {item.name for item in fields(GRPOConfig) if ours[item.name] != item.default} == {
         *("output_dir", "learning_rate", "disable_dropout", "max_completion_length", "scale_rewards", "vllm_mode"),
         *("vllm_server_base_url", "vllm_importance_sampling_mode"),
-        *("vllm_gpu_memory_utilization", "vllm_enable_sleep_mode"),
+        *("vllm_gpu_memory_utilization", "vllm_enable_sleep_mode", "beta", "save_steps"),
     }
     assert RTWIConfig(Path("a")).output_dir == "a"
 
