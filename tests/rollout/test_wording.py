@@ -165,7 +165,7 @@ def test_the_tokens_are_those_of_the_models_own_template_and_processor(folders):
 
 
 @slow
-@pytest.mark.parametrize("name", ["qwen25", "smol", "gemma3", "glm4v", "qwen3_5"])
+@pytest.mark.parametrize("name", ["qwen25", "smol", "gemma3", "glm4v", "qwen35"])
 def test_other_families_read_all_of_the_wording(folder_of, name):
     environment = environment_of(folder_of(name), **WORDING)
     episode = played(environment, tiny.questions(1)[0], environment.write_zooms([[0, 0, 50, 50]] * 2))
@@ -183,7 +183,7 @@ def function():
 
 
 @slow
-@pytest.mark.parametrize("name", ["qwen", "thinking", "qwen25", "qwen3_5"])
+@pytest.mark.parametrize("name", ["qwen", "thinking", "qwen25", "qwen35"])
 def test_qwen_agents_schema_is_shown_and_its_calls_work_and_are_taught(folder_of, function, name):
     environment = environment_of(folder_of(name), zoom_schema="qwen-agent")
     assert "qwen_agent" not in sys.modules
