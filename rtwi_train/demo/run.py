@@ -28,8 +28,8 @@ def run_demo(out: Path, seed: int) -> dict[str, Summary]:
     print("1/3 Cold start: a random model learns to zoom and read, on easy scenes only", flush=True)
     TOY.cold_start(model, seed)
     print("2/3 GRPO: a LoRA adapter learns where to zoom on hard scenes, without any answers", flush=True)
-    grpo = TOY.grpo_options(model, seed) | {"unlabelled": True, "save_strategy": "steps"}
-    grpo["data"] += ",labelled=0"
+    grpo = TOY.grpo_options(model, seed)
+    grpo.update(data=f"{grpo['data']},labelled=0", unlabelled=True, save_strategy="steps")  # the guard needs saves
     train_and_save(RTWITrainer(args=RTWIConfig(**grpo, output_dir=adapter)))
     print("3/3 Evaluation: model and adapter are reloaded and tried on hard scenes that they have not seen", flush=True)
     candidates = [Candidate("before"), Candidate("after", adapter), Candidate("crops withheld", adapter, CROP_WITHHELD)]
