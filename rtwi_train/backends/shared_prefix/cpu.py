@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.nn.functional import conv1d, conv2d
 from trl.kernels import chunked_logprob
 
 BLOCK_TOKENS = 1024  # whose activations in the MLP fit in the CPU's cache
@@ -32,6 +33,13 @@ def in_blocks(function: Callable[[Tensor, Tensor], Tensor], first: Tensor, secon
     if not is_tuned(first.device) or len(first) <= BLOCK_TOKENS:
         return function(first, second)
     return torch.cat(list(map(function, first.split(BLOCK_TOKENS), second.split(BLOCK_TOKENS))))
+
+
+def convolve(runs: Tensor, kernel: Tensor) -> Tensor:
+    """Each channel of [runs, tokens, channels] by itself. A CPU is far faster if it takes the runs for flat images."""
+    if not is_tuned(runs.device):
+        return conv1d(runs.mT, kernel, groups=len(kernel)).mT
+    return conv2d(runs[:, None].permute(0, 3, 1, 2), kernel[:, :, None], groups=len(kernel)).permute(0, 2, 3, 1)[:, 0]
 
 
 def scan_tokens(batch: Tensor) -> int:

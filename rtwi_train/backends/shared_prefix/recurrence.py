@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import conv1d, silu
+from torch.nn.functional import silu
 from transformers import PreTrainedConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
@@ -123,7 +123,7 @@ def _read_batch(
 ) -> Tensor:
     """The batch's tensors are [runs, tokens, ...]."""
     history = torch.cat([states.windows[sources].to(batch.mixed.dtype), batch.mixed], 1)
-    convolved = silu(conv1d(history.mT, kernel.to(history.dtype), groups=len(kernel))).mT
+    convolved = silu(cpu.convolve(history, kernel.to(history.dtype)))
     matrices, outputs = states.matrices[sources], []
     parts = *_heads(convolved, states), batch.decay, batch.beta
     for block in zip(*(part.split(cpu.scan_tokens(history), 1) for part in parts), strict=True):
