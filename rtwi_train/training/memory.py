@@ -9,7 +9,8 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from rtwi_train.backends.shared_prefix.backend import FEATURE_SHARE, FREE_SHARE
-from rtwi_train.backends.shared_prefix.cache import bytes_a_token
+from rtwi_train.backends.shared_prefix.cache import bytes_a_state, bytes_a_token, head_shape
+from rtwi_train.backends.shared_prefix.recurrence import CHUNK_TOKENS, recurrent_layers
 from rtwi_train.models.loading import skeleton
 from rtwi_train.rollout.environment import Environment
 from rtwi_train.training.config import RTWIConfig
@@ -25,7 +26,7 @@ class Memory:
     weights: float  # with the KL term's reference
     optimizer: float  # its states, the gradients and an adapter
     update: float  # the activations of the largest pass
-    longest_trace: float  # its keys and values
+    longest_trace: float  # its keys and values, and the recurrent states of it and its prompt
     cache: float  # for sampling. The image features in it stay during the update
 
     @property
@@ -47,11 +48,29 @@ def longest_trace(environment: Environment) -> tuple[int, int]:
 
 def pass_bytes(config: PreTrainedConfig, tokens: int, shared_tokens: int, checkpointing: bool, itemsize: int) -> float:
     """The activations of a packed pass, in which `shared_tokens` counts each prompt once for each of its traces."""
-    text = config.get_text_config()
-    keys = bytes_a_token(config, torch.int8) / text.num_hidden_layers * (tokens + shared_tokens)
-    a_layer = tokens * (8 * text.hidden_size + 4 * text.intermediate_size) + keys
-    kept = tokens * text.hidden_size if checkpointing else a_layer
-    return itemsize * (text.num_hidden_layers * kept + 2 * a_layer)  # one layer at a time also has gradients
+    text, recurrent = config.get_text_config(), recurrent_layers(config)
+    keys = itemsize * 2 * math.prod(head_shape(config)) * (tokens + shared_tokens)
+    layers = [
+        itemsize * tokens * (8 * text.hidden_size + _mlp_activations(text))
+        + (tokens * _recurrence_bytes(text) if layer in recurrent else keys)
+        for layer in range(text.num_hidden_layers)
+    ]
+    kept = len(layers) * itemsize * tokens * text.hidden_size if checkpointing else sum(layers)
+    return kept + 2 * max(layers)  # one layer at a time also has gradients
+
+
+def _mlp_activations(text: PreTrainedConfig) -> int:
+    """Of one token. Each expert that it is sent to also gets a copy of it, and returns a result."""
+    if not hasattr(text, "moe_intermediate_size"):
+        return 4 * text.intermediate_size
+    an_expert = 4 * text.moe_intermediate_size + 2 * text.hidden_size
+    return text.num_experts_per_tok * an_expert + 4 * getattr(text, "shared_expert_intermediate_size", 0)
+
+
+def _recurrence_bytes(text: PreTrainedConfig) -> float:
+    """Of one token in torch's kernel, which works in float32. flash-linear-attention's keeps less."""
+    key, value = text.linear_key_head_dim, text.linear_value_head_dim
+    return 4 * text.linear_num_value_heads * (14 * key + 10 * value + 6 * CHUNK_TOKENS + key * value / CHUNK_TOKENS)
 
 
 def estimate(args: RTWIConfig, environment: Environment, processes: int, gpu_bytes: float) -> Memory:
@@ -72,7 +91,8 @@ def estimate(args: RTWIConfig, environment: Environment, processes: int, gpu_byt
     if args.use_vllm:
         return Memory(weights, optimizer, update, 0, 0)
     cache = args.cache_gb * 1e9 if args.cache_gb else FREE_SHARE * max(gpu_bytes - weights - optimizer, 0)
-    return Memory(weights, optimizer, update, (prompt + suffix) * bytes_a_token(config, torch.bfloat16), cache)
+    longest = (prompt + suffix) * bytes_a_token(config, torch.bfloat16) + 2 * bytes_a_state(config)
+    return Memory(weights, optimizer, update, longest, cache)
 
 
 def describe_memory(args: RTWIConfig, environment: Environment, processes: int) -> list[str]:

@@ -4,14 +4,14 @@ from itertools import accumulate
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, Qwen2_5_VLConfig, Qwen3VLConfig
+from transformers import AutoModelForImageTextToText, Qwen2_5_VLConfig, Qwen3_5Config, Qwen3VLConfig
 
 import tiny
 from bench.workload import _TEXT, _VISION, SHAPES
 from launching import ROOT
 from rtwi_train import RTWIConfig
 from rtwi_train.backends.shared_prefix.backend import FEATURE_SHARE, FREE_SHARE
-from rtwi_train.backends.shared_prefix.cache import bytes_a_token
+from rtwi_train.backends.shared_prefix.cache import bytes_a_state, bytes_a_token
 from rtwi_train.core.config_files import read_config
 from rtwi_train.models.loading import skeleton
 from rtwi_train.training import memory
@@ -22,6 +22,10 @@ pytestmark = pytest.mark.slow
 
 def real_shape(name, folders, options):
     """The tiny model's conversation, with the published model's shapes."""
+    if "Qwen3.5" in name:
+        family = tiny.load_family(folders["qwen35"])
+        family.config = Qwen3_5Config(vision_config={"out_hidden_size": 4096})  # the defaults are the 9B model's
+        return tiny.Environment.load(family, None, (), options)
     is_qwen3 = "Qwen3" in name
     family = tiny.load_family(folders["qwen" if is_qwen3 else "qwen25"])
     if is_qwen3:
@@ -72,15 +76,25 @@ def test_it_says_what_to_lower(folders, tmp_path, options, advice):
     assert bytes_a_token(environment.family.config, torch.bfloat16) == 147_456
 
 
-@pytest.mark.parametrize("checkpointing", [True, False])
-def test_the_estimate_of_a_pass_is_above_its_measured_peak_and_near_it(tmp_path, monkeypatch, checkpointing):
+def test_only_attention_layers_have_keys_and_the_others_states():
+    """8 layers with 4 heads of 256; 24 with 32 matrices of 128 x 128, and 3 rows of 8,192 before the convolution."""
+    assert bytes_a_token(Qwen3_5Config(), torch.bfloat16) == 8 * 2 * 4 * 256 * 2
+    assert bytes_a_state(Qwen3_5Config()) == 24 * (32 * 128 * 128 + 3 * 8192) * 4
+
+
+@pytest.mark.parametrize(
+    ("build", "checkpointing"), [(tiny.qwen, True), (tiny.qwen, False), (tiny.qwen35, True), (tiny.qwen35_moe, False)]
+)
+def test_the_estimate_of_a_pass_is_above_its_measured_peak_and_near_it(tmp_path, monkeypatch, build, checkpointing):
     monkeypatch.setattr("rtwi_train.backends.shared_prefix.cpu.BLOCK_TOKENS", 10**6)
-    like, processor = tiny.qwen()
+    like, processor = build()
     shape = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 8}
+    if build is not tiny.qwen:
+        shape |= {"num_hidden_layers": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
     config = like.config.to_dict()
     config["text_config"] |= shape
     config["vision_config"]["out_hidden_size"] = 128
-    model = AutoModelForImageTextToText.from_config(Qwen3VLConfig.from_dict(config))
+    model = AutoModelForImageTextToText.from_config(like.config.from_dict(config))
     args = RTWIConfig(output_dir=str(tmp_path), **tiny.SETTINGS, **tiny.STEP)
     trainer = tiny.ScriptedTrainer(model, args, tiny.questions(2), processor)
     if checkpointing:
