@@ -94,6 +94,7 @@ class RunOptions(_SettingOverrides, TrainingArguments):
     resume_from_checkpoint: str | bool | None = option(None, "latest, auto or a checkpoint.", metavar="FROM")
     bf16: bool | None = option(None, "Mixed precision. Default: on where a GPU has bfloat16.")
     activation_checkpointing: bool | None = option(None, "Gradient checkpointing. Default: on.")
+    router_aux_loss_coef: NonNegativeFloat | None = option(None, "Only 0: experts train without a balancing loss.")
     remove_unused_columns: bool = option(False, "Not supported.")
     logging_steps: NonNegativeFloat = option(10, "Updates between logs.")
 

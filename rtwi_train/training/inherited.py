@@ -30,7 +30,7 @@ _HONOURED_GRPO_OPTIONS = {
     *("temperature", "shuffle_dataset", "disable_dropout", "reward_weights", "scale_rewards"),
     *("loss_type", "epsilon", "epsilon_high", "delta", "importance_sampling_level", "mask_truncated_completions"),
     *("beta", "use_bias_correction_kl", "sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
-    *("log_completions", "num_completions_to_print", "log_unique_prompts"),
+    *("log_completions", "num_completions_to_print", "log_unique_prompts", "router_aux_loss_coef"),
     *("use_vllm", *VLLM, *COLOCATE, *SAPO, *VESPO),
 }
 LIBRARY_OPTIONS = {item.name for item in fields(GRPOConfig)}

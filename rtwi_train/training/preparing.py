@@ -1,5 +1,6 @@
 """From a config to the questions, the conversation's rules and the model."""
 
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -7,8 +8,9 @@ from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from transformers import set_seed
+from transformers import PreTrainedConfig, set_seed
 
+from rtwi_train.backends import ranks
 from rtwi_train.backends.base import Backend
 from rtwi_train.backends.choosing import choose_backend
 from rtwi_train.core.errors import InputError, refuse_changes
@@ -60,6 +62,7 @@ class Setup:
             raise InputError("no model: set `model_name_or_path` or `adapter` in the config, or pass model")
         self._args, self._model = args, str(model) if isinstance(model, Path) else model
         family = load_family(self._model, processor)
+        _check_experts(args, family.config.get_text_config())
         questions = list(questions)
         family.check_questions(questions)
         self._text_only = next((item for item in questions if item.image is None and family.reads_images), None)
@@ -102,6 +105,25 @@ class Setup:
                 f"question {self._text_only.id!r} has no image. On several processes, such rows need a frozen vision "
                 "tower, and DDP or ZeRO-2"
             )
+
+
+def _check_experts(args: RunOptions, text: PreTrainedConfig) -> None:
+    """A router's balancing loss is not a sum over traces, so no weighting of the passes gives that of their batch."""
+    if args.load_in_4bit and hasattr(text, "moe_intermediate_size"):
+        raise InputError("load_in_4bit would leave this model's experts, which are nearly all its weights, as they are")
+    declared = getattr(text, "router_aux_loss_coef", 0) if args.router_aux_loss_coef is None else 0
+    if args.router_aux_loss_coef or (declared and getattr(text, "output_router_logits", False)):
+        source = "output_router_logits in the model's config" if declared else "router_aux_loss_coef"
+        raise InputError(
+            f"{source} asks for the router's balancing loss, which would depend on how a batch is split into passes. "
+            "Set router_aux_loss_coef: 0 to train without it"
+        )
+    if declared and ranks.rank() == 0:
+        print(
+            f"Note: the router's balancing loss is left out, as in the model's own forward pass. trl would add it with "
+            f"a weight of {declared:g}.",
+            file=sys.stderr,
+        )
 
 
 def _make_trainable(model: Model, args: RunOptions, peft_config: PeftConfig | None) -> Model:

@@ -46,7 +46,7 @@ FREE = """
     ddp_timeout ddp_bucket_cap_mb ddp_find_unused_parameters judge_url use_vllm vllm_server_base_url vllm_server_timeout
     cache_gb compile_decoding sample_ahead vllm_mode vllm_gpu_memory_utilization vllm_max_model_length
     vllm_enable_sleep_mode vllm_server_options log_completions num_completions_to_print log_unique_prompts
-    tool_timeout stop_on_collapse
+    tool_timeout stop_on_collapse router_aux_loss_coef
 """.split()  # noqa: SIM905
 METRIC_DRIVEN = {"reduce_lr_on_plateau", "greedy"}  # schedules that cannot be replayed with other options
 _LORA_METADATA = ("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping")

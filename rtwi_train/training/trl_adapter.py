@@ -71,7 +71,7 @@ class TrlAdapter(Run, GRPOTrainer):
             )
         self.use_vllm = args.use_vllm = use_vllm  # from here on, it only turns on the loss's importance correction
         self.max_completion_length = environment.settings.max_completion_length
-        self.aux_loss_enabled = False  # a router's balancing loss would depend on how a batch is split into passes
+        self.aux_loss_enabled = False  # `Setup` has refused any request for a router's balancing loss
         backend.autocast = self.accelerator.autocast
         if self.ref_model is not None:
             backend.prepare(self.accelerator.unwrap_model(self.ref_model))

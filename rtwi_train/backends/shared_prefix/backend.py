@@ -105,6 +105,7 @@ class SharedPrefixBackend(Backend):
                 position_ids=self._tensor(positions).unsqueeze(-2),
                 attention_mask=self._tensor([[[[1]]]]),  # given a 4-D mask, transformers builds none of its own
                 use_cache=False,
+                output_router_logits=False,  # whatever the model's config says
                 layout=Layout(attend, self._tensor(read), encode, recur=recur),
                 **head,
             )
