@@ -21,7 +21,9 @@ OptionsTemplate = Annotated[str, AfterValidator(partial(checked_template, OPTION
 ZoomSchema = Annotated[Schema, BeforeValidator(read_zoom_schema)]
 
 FILE_NAME = "rtwi_settings.json"
-FORMAT_VERSION = 4  # 1 had no cycles, 2 no zoom or tool_timeout, and 3 no templates, zoom_schema or after_results
+FORMAT_VERSION = (
+    4  # 1 had no cycles, 2 no zoom or tool_timeout, and 3 no templates, zoom_schema, after_results or thinking
+)
 DTYPES = ("float32", "bfloat16", "float16")
 CONTROLS = NO_TOOL, CROP_WITHHELD = "no-tool", "crop-withheld"
 
@@ -36,6 +38,7 @@ SYSTEM_PROMPT = (
 class Settings:
     # Older files lack the later fields, so a new field's default must be what happened before it existed.
     system_prompt: str = option(SYSTEM_PROMPT, "The system prompt.")
+    thinking: bool | None = option(None, "Whether a model such as Qwen3.5 thinks first. Default: its chat template's.")
     describe_tools: bool = option(True, "Put the tools' schemas in the prompt. A cold-started model can do without.")
     min_pixels: PositiveInt = option(256 * 256, "Overviews of a smaller area are enlarged.")
     max_pixels: PositiveInt = option(2048 * 2048, "Overviews of a larger area are reduced.")

@@ -20,7 +20,7 @@ from rtwi_train.backends.vllm.server import VLLMServer, server_for_rank
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import absolute
 from rtwi_train.core.question import Question
-from rtwi_train.core.sampling import PAPER_BUDGET, SamplerOptions
+from rtwi_train.core.sampling import PAPER_BUDGET, SamplerOptions, Sampling
 from rtwi_train.core.settings import overridden
 from rtwi_train.core.trace import Trace
 from rtwi_train.data.fingerprints import weights_digest
@@ -49,7 +49,6 @@ class EvaluatedModel:
         self._options, self.family = options, load_family(self.name)
         if others := [name for name in self._whole if load_family(name).name != self.family.name]:
             raise InputError(f"{min(others)} is not a {self.family.name} model, as {self.name} is")
-        self.sampling = overridden(paper_sampling(self.family), options.overrides)
         self._backend: Backend | None = None
         self._adapter: str | None = None
         settings = [self.environment(adapter).settings for adapter in adapters] or [self.environment(None).settings]
@@ -65,6 +64,10 @@ class EvaluatedModel:
         """The conversation that the adapter was trained with, or else the model."""
         untrained = PAPER_LIMITS | (self._options.default_settings or {})
         return Environment.load(self.family, adapter, self._options.tools, self._options.overrides, untrained)
+
+    def sampling(self, environment: Environment) -> Sampling:
+        """It depends on whether the conversation has thinking."""
+        return overridden(paper_sampling(environment.family), self._options.overrides)
 
     def use(self, adapter: str | None) -> None:
         """Put an adapter on the base model, in place of the last one."""
@@ -93,7 +96,7 @@ class EvaluatedModel:
     def sampler(self, environment: Environment) -> Sampler:
         """For the adapter that is in `use`."""
         new_engine = partial(VLLMEngine, self.server) if self.server else cast(Backend, self._backend).engine
-        return Sampler(environment, new_engine, self.sampling, self._options.batch_size)
+        return Sampler(environment, new_engine, self.sampling(environment), self._options.batch_size)
 
     def wave_size(self, vote: VoteOptions) -> int:
         """How many of a question's traces are sampled together."""

@@ -137,9 +137,9 @@ def dry_run(evaluated: EvaluatedModel, candidates: Sequence[Candidate], question
     evaluated.family.check_questions(questions)
     names: dict[str, list[str]] = {}
     for name, environment in _environments(evaluated, candidates).items():
-        names.setdefault(preview(environment, questions[0]), []).append(name)
-    sampling = ", ".join(f"{name} {value}" for name, value in vars(evaluated.sampling).items())
-    return "\n".join(f"For {', '.join(alike)}\nSampling: {sampling}\n{shown}\n" for shown, alike in names.items())
+        sampling = ", ".join(f"{option} {value}" for option, value in vars(evaluated.sampling(environment)).items())
+        names.setdefault(f"Sampling: {sampling}\n{preview(environment, questions[0])}", []).append(name)
+    return "\n".join(f"For {', '.join(alike)}\n{shown}\n" for shown, alike in names.items())
 
 
 def _environments(evaluated: EvaluatedModel, candidates: Sequence[Candidate]) -> dict[str, Environment]:

@@ -48,6 +48,7 @@ class Environment:
         default = overridden(Settings(system_prompt=family.system_prompt), untrained or {})
         saved = load_settings(adapter, family.config.name_or_path, tool_names=[*toolbox.user_tools], default=default)
         settings = overridden(saved, overrides)
+        family = family.with_thinking(settings.thinking)
         toolbox.has_zoom &= settings.zoom
         settings = replace(settings, zoom=toolbox.has_zoom)
         if overrides.get("zoom_schema") and not (settings.describe_tools and settings.zoom and family.reads_images):

@@ -70,7 +70,7 @@ class Setup:
         self.environment = Environment.load(family, args.adapter, [*(args.tools or []), *tools], vars(args))
         if args.lora_target_modules:
             _lora_targets(skeleton(family.config), args)
-        self._backend = choose_backend(vars(args), family, self.environment.settings)
+        self._backend = choose_backend(vars(args), self.environment.family, self.environment.settings)
 
     def load(self, peft_config: PeftConfig | None) -> Backend:
         """The back end, with the model to train and the right parameters frozen."""

@@ -4,9 +4,10 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from copy import copy
 from functools import cached_property, lru_cache
 from itertools import chain, count
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from PIL.Image import Image, new
@@ -63,16 +64,22 @@ class Family(ABC):
         self.tokens = Tokens(self.tokenizer.backend_tokenizer)
         self.image_token: str = processor.image_token if self.reads_images else "<|image|>"
         self.context_length: int = config.get_text_config().max_position_embeddings
-        self._observation_template = lru_cache(maxsize=64)(self._render_observation)
-        self._follow_up_template = self._after_reply([message("user", text_part(slot(0)))])
-        if not self._follow_up_template:
-            raise InputError("its chat template does not show earlier turns")
-        self.thinking = self._render([message("user", text_part(""))]).rstrip().endswith("<think>")
+        self._read_template()
         # A turn ends with the template's closing token, or when the model runs on into the next turn's opening one.
         borders = self.tokens.special_in(self._follow_up_template.partition(slot(0))[0])
         self.end_of_turn: str = borders[0] if borders else self.tokenizer.eos_token
         self.end_of_turn_id = self.end_of_call_id = self.tokens.special[self.end_of_turn]
         self.stop_ids = self._ids([*borders[:2], self.tokenizer.eos_token, self.tokenizer.bos_token])
+
+    def with_thinking(self, thinking: bool | None) -> Self:
+        """The same family, with its chat template told whether to think. None leaves that to the template."""
+        if thinking is not None and "enable_thinking" in self.processor.chat_template:
+            switched = copy(self)
+            switched._read_template(enable_thinking=thinking)
+            return switched
+        if thinking not in (None, self.thinking):
+            raise InputError(f"thinking cannot be turned {'on' if thinking else 'off'} in this model's chat template")
+        return self
 
     @abstractmethod
     def picture(self, image: Image, min_pixels: int, max_pixels: int) -> Picture:
@@ -176,6 +183,15 @@ class Family(ABC):
         expanded = first + "".join(picture.placeholder + after for picture, after in zip(pictures, rest, strict=True))
         return Segment(self.tokens.template(expanded, [item for item in contents if isinstance(item, str)]), pictures)
 
+    def _read_template(self, **options: object) -> None:
+        """`options` go to every rendering from now on."""
+        self._template_options = options
+        self._observation_template = lru_cache(maxsize=64)(self._render_observation)
+        self._follow_up_template = self._after_reply([message("user", text_part(slot(0)))])
+        if not self._follow_up_template:
+            raise InputError("its chat template does not show earlier turns")
+        self.thinking = self._render([message("user", text_part(""))]).rstrip().endswith("<think>")
+
     def _render_prompt(self, system: str, schemas: list[Schema], turns: list[Message]) -> str:
         if schemas:
             system = "\n".join([system, _LINE_HELP, *(json.dumps(schema["function"]) for schema in schemas)]).lstrip()
@@ -202,6 +218,7 @@ class Family(ABC):
         return self._render(history + messages).partition(REPLY)[2]
 
     def _render(self, messages: list[Message], **options: object) -> str:
+        options |= self._template_options
         return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
 
     def _ids(self, tokens: Iterable[str | None]) -> set[int]:
