@@ -26,6 +26,8 @@ SMALL = ["max_pixels", "16384", "crop_max_pixels", "4096", "max_turn_tokens", "3
 
 def stand_in_for(path, folders):
     name = f"{path.parent.name} {path.stem}"
+    if "qwen3.5" in name:
+        return folders["qwen35"]
     kinds = {"smolvlm": "smol", "qwen2.5": "qwen25", "deepeyes-7b": "qwen25", "thinking": "thinking", "qwen3": "qwen"}
     return folders[next(kind for word, kind in kinds.items() if word in name)]
 

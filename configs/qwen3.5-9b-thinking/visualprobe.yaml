@@ -1,0 +1,7 @@
+# For eight GPUs. Give judge_url and judge_model too, and install flash-linear-attention.
+extends: ../base/visualprobe.yaml
+model_name_or_path: Qwen/Qwen3.5-9B
+output_dir: runs/qwen3.5-9b-thinking/visualprobe
+thinking: true
+max_completion_length: 16384
+max_turn_tokens: 8192
