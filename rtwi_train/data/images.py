@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import struct
 import tempfile
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -19,7 +20,8 @@ from rtwi_train.core.question import ImageSource, Question
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF")  # not those that Pillow hands to other programs
 FLOATING = "its pixels are floating-point numbers of unknown range; save it with 8 or 16 bits"
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF")
-IMAGE_ERRORS = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
+_FROM_AVIF_OR_EXIF = (RuntimeError, IndexError, TypeError, struct.error)  # what Pillow raises when those are damaged
+IMAGE_ERRORS = (OSError, SyntaxError, ValueError, Image.DecompressionBombError, *_FROM_AVIF_OR_EXIF)
 
 ImageInput: TypeAlias = "ImageSource | IO[bytes] | np.ndarray"  # or a tensor
 
