@@ -76,7 +76,8 @@ def save_random_model(shape: str, folder: Path) -> None:
 def _as_qwen35(config: dict[str, Any]) -> Qwen3_5Config:
     """From a Qwen3-VL's config. As in Qwen3.5, a quarter of each head is rotated."""
     text, vision = config.pop("text_config"), config.pop("vision_config")
-    del config["model_type"], text["model_type"], vision["model_type"], vision["deepstack_visual_indexes"]
+    del config["model_type"], text["model_type"], vision["model_type"]
+    vision["deepstack_visual_indexes"] = []
     heads, sections = text["hidden_size"] // 128, [text["head_dim"] * share // 64 for share in (3, 3, 2)]
     text |= {"linear_num_key_heads": heads, "linear_num_value_heads": heads}
     text["rope_parameters"] |= {"mrope_section": sections, "partial_rotary_factor": 0.25}

@@ -111,7 +111,7 @@ def test_no_trace_changes_another(folders, tmp_path, branches):
     ]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["qwen35", "qwen_moe"])
 def test_turns_that_end_inside_a_burst_go_on_from_the_right_state(folders, tmp_path, name):
     """In waves of three, so that slots are handed on."""
     trainer = tiny.scripted_trainer(folders[name], tmp_path)

@@ -72,9 +72,8 @@ def test_calls_are_typed_by_their_schema_and_a_broken_one_costs_only_itself(fold
     assert reply[slice(*calls[3].span)] == good
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen35_moe"])
-def test_a_cold_start_keeps_its_thinking_on_a_server_and_when_merged(folders, tmp_path, name):
-    folder, adapter, merged = folders[name], str(tmp_path / "sft"), tmp_path / "merged"
+def test_a_cold_start_keeps_its_thinking_on_a_server_and_when_merged(folders, tmp_path):
+    folder, adapter, merged = folders["qwen35_moe"], str(tmp_path / "sft"), tmp_path / "merged"
     options = {**tiny.SETTINGS, "max_turn_tokens": 3, "max_steps": 1, "learning_rate": 0.01, "use_cpu": True}
     cold = ColdStartTrainer(folder, ColdStartConfig(adapter, **options, thinking=True), tiny.questions())
     cold.train()

@@ -130,6 +130,8 @@ def relative_of_qwen(model_type, texts=QWEN_TEXTS, template=None, **text):
         processor.chat_template = (files("trl") / "chat_templates" / f"{template}.jinja").read_text()
     config = {name: value for name, value in like.config.to_dict().items() if name != "model_type"}
     config["text_config"] |= text
+    if model_type.startswith("qwen3_5"):  # it has no DeepStack, whose weights vLLM would look for
+        config["vision_config"]["deepstack_visual_indexes"] = []
     del config["text_config"]["model_type"], config["vision_config"]["model_type"]
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, **config))
     for name, parameter in model.named_parameters():

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
@@ -20,12 +21,10 @@ class Qwen35(Qwen3VL):
 
     def read_calls(self, reply: str, schemas: list[Schema]) -> list[Call]:
         """XML has no types, so a value gets the one that its tool's schema names."""
-        calls = []
+        parse, calls = partial(self.tokenizer.parse_response, schema=qwen3_5_template, prefix="", tools=schemas), []
         for match in CALL.finditer(reply):
             try:
-                [call] = self.tokenizer.parse_response(match[0], qwen3_5_template, prefix="", tools=schemas)[
-                    "tool_calls"
-                ]
+                [call] = parse(match[0])["tool_calls"]
                 calls.append(Call(call["function"]["name"], call["function"]["arguments"], match.span()))
             except (ValueError, TypeError, LookupError, RecursionError):
                 calls.append(Call(None, None, match.span()))
