@@ -14,7 +14,7 @@ from rtwi_train.rtwi.voting import VoteOptions
 class ReportOptions(ColumnOptions):
     folder: Path = option(REQUIRED, "The folder of an evaluation or a training run.", positional=True, metavar="DIR")
     data: str | None = option(None, f"Where the images are now, if they have moved: {DATA_HELP}")
-    questions: Sequence[str] = option((), "Show these in detail first.", metavar="ID")
+    questions: Sequence[str] = option((), "Include these questions' traces, whatever the size.", metavar="ID")
 
     def __post_init__(self) -> None:
         if not self.data:

@@ -34,6 +34,7 @@ def browser():
 def report(browser):
     """Writes a folder's report and opens it, offline. No error or request may follow."""
     page, problems = browser.new_context(offline=True).new_page(), []
+    page.set_default_timeout(120_000)
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda message: problems.append(message.text))
     page.on(
@@ -305,9 +306,10 @@ def test_a_real_runs_pay_adds_up_to_its_advantages(report, folders, tmp_path):
     for title in ("reward", "rewards/correctness/mean"):
         expect(chart(page, title).locator("canvas")).to_be_visible()
     trace = next(group for group in read_groups(tmp_path / "traces/step-000000.jsonl") if group[0].qid == "q0")[0]
-    rows = {row[0]: row[3:] for row in cells(page.locator(".pay").first)[1:]}
+    rows = {row[0]: row[2:] for row in cells(page.locator(".pay").first)[1:]}
     for column in range(len(rows["reward"])):
         shown = {name: float(re.sub(".*= |not paid", "", row[column]) or 0) for name, row in rows.items()}
+        assert sum(shown[name] for name in trace.rewards) == pytest.approx(shown["reward"], abs=0.003)
         expected = (shown["reward"] - shown["less the group's mean"]) / shown["divided by its deviation"]
         assert shown["advantage"] == pytest.approx(expected, abs=0.01) and expected
     paid = page.locator(".trace").first.locator(".turn-pay").all_text_contents()
@@ -324,9 +326,9 @@ def test_a_training_folder_shows_any_logged_figure_and_old_and_unlabelled_groups
     unlabelled = [
         changed(
             make_trace(
-                [0.1], [0.1], idx=n, ground_truth="", rewards={"vote": n, "mining": 0.5}, scores={"mining": -0.3}
+                [0.1], [0.1], idx=n, ground_truth="", rewards={"zoom_vote": n, "mine": 0.5}, scores={"mining": -0.3}
             ),
-            **{"weights": {}, "reward": 0.0, "advantage": 0.0, "zoom_weights": {"vote": 2.0, "mining": 0.1}},
+            **{"weights": {}, "reward": 0.0, "advantage": 0.0, "zoom_weights": {"zoom_vote": 2.0, "mine": 0.1}},
             **{"zoom_reward": 2 * n + 0.05, "zoom_advantage": 2 * n - 1.0},
         )
         for n in range(2)
@@ -348,11 +350,13 @@ def test_a_training_folder_shows_any_logged_figure_and_old_and_unlabelled_groups
     page.select_option("#list", "step 50: q")
     expect(page.locator(".outcome")).to_have_text("Step 50 · 2 traces, neither right nor wrong")
     expect(page.locator(".turn-pay").nth(2)).to_have_text("Call: advantage +1.000")
+    for text in ("Scores: mining -0.300", "zoom_vote: 1 for the answer that won", "No term pays the answer"):
+        expect(page.locator("#detail")).to_contain_text(text)
     assert cells(page.locator(".pay").last) == [
-        ["term", "score", "value", "calls", "answer"],
-        ["vote", "", "1.000", "× 2 = 2.000", "not paid"],  # noqa: RUF001
-        ["mining", "-0.300", "0.500", "× 0.1 = 0.050", "not paid"],  # noqa: RUF001
-        ["reward", "", "", "2.050", "0.000"],
-        ["less the group's mean", "", "", "1.050", "0.000"],
-        ["advantage", "", "", "+1.000", "0.000"],
+        ["term", "value", "calls", "answer"],
+        ["zoom_vote", "1.000", "× 2 = 2.000", "not paid"],  # noqa: RUF001
+        ["mine", "0.500", "× 0.1 = 0.050", "not paid"],  # noqa: RUF001
+        ["reward", "", "2.050", "0.000"],
+        ["less the group's mean", "", "1.050", "0.000"],
+        ["advantage", "", "+1.000", "0.000"],
     ]

@@ -19,7 +19,16 @@ from rtwi_train.metrics.tally import Summary
 Series = Mapping[str, Sequence[tuple[float, float]]]
 
 # The logged figures that a run's section starts with, in this order. All others are a click away.
-MAIN_FIGURES = ("reward", "zoom_reward", "rewards/.*/mean", "eval.(pass@1|loss)", "tools/rate", "kl", "loss")
+MAIN_FIGURES = (
+    "reward",
+    "zoom_reward",
+    "rewards/.*/mean",
+    "eval.(pass@1|loss)",
+    "tools/rate",
+    "signal/.*",
+    "kl",
+    "loss",
+)
 
 
 def model_charts(model: ModelResults) -> str:

@@ -1,5 +1,17 @@
 // How each turn of a training trace got its advantage: terms × weights = reward, less the group's mean.
 const DEVIATION_FLOOR = 1e-4; // which training adds to the deviation before it divides by it
+const REWARD_TERMS = new Map([
+  ["correctness", "the answer's credit"],
+  ["tool", "right, after zooming"],
+  ["mining", "from the mining score"],
+  ["reasoning", "from the reasoning score"],
+  ["leap", "from the leap"],
+  ["zoom_value", "the reasoning score's rank in the group, times how well that rank has predicted right answers"],
+  ["zoom_vote", "1 for the answer that won the group's vote"],
+  ["zoom_reasoning", "the reasoning score's rank in the group, from -1 to 1"],
+  ["zoom_leap", "the rank in the group of the leap, relative to both scores"],
+  ["zoom_box", "how much of the gold boxes the crops hold"],
+]);
 
 const callsTool = (turn) => turn.call_spans?.length > 0;
 
@@ -57,14 +69,12 @@ function drawPay(trace, traces) {
     weight ? `× ${Number(weight.toPrecision(4))} = ${fixed(value * weight)}` : "not paid";
   const rows = Object.entries(scoring.rewards).map(([name, value]) => [
     name,
-    isSet(scoring.scores?.[name]) ? fixed(scoring.scores[name]) : "",
     fixed(value),
     ...pays.map(({ weights }) => (weights ? product(value, weights[name]) : "")),
   ]);
   const addTotal = (label, field, format) =>
     rows.push([
       make("b", "", label),
-      "",
       "",
       ...pays.map((pay) => (Number.isFinite(pay[field]) ? format(pay[field]) : "")),
     ]);
@@ -73,8 +83,10 @@ function drawPay(trace, traces) {
   if (pays.some((pay) => pay.divisor)) addTotal("divided by its deviation", "divisor", fixed);
   addTotal("advantage", "advantage", signed);
   const unpaid = scoring.zoom_weights && !Object.values(scoring.weights ?? {}).some(Boolean);
+  const scores = Object.entries(scoring.scores ?? {}).map(([name, score]) => `${name} ${fixed(score)}`);
   return [
-    drawTable("pay", ["term", "score", "value", ...pays.map((pay) => pay.label)], rows),
+    scores.length > 0 && note(`Scores: ${scores.join(", ")}`),
+    drawTable("pay", ["term", "value", ...pays.map((pay) => pay.label)], rows),
     unpaid && note("No term pays the answer."),
     !scoring.weights &&
       !scoring.zoom_weights &&
@@ -82,7 +94,12 @@ function drawPay(trace, traces) {
   ];
 }
 
-const PAY_LEGEND =
-  "Training makes a turn more likely if its advantage is positive. The mining, reasoning and leap terms come from a " +
-  "trace's scores, set against the others of its group. A stage's score is minus the mean of its largest token " +
-  "entropies, and the leap is the gain from mining (the turns before the last) to reasoning (the last).";
+/** It explains those of the built-in terms that the group has. */
+function payLegend(traces) {
+  const used = [...REWARD_TERMS].filter(([name]) => traces.some((trace) => name in (trace.scoring.rewards ?? {})));
+  return [
+    "Training makes a turn more likely if its advantage is positive. A stage's score is minus the mean of its largest ",
+    "token entropies, and the leap is the gain from mining (the turns before the last) to reasoning (the last).",
+    used.map(([name, meaning]) => [" ", make("b", "", name), `: ${meaning}.`]),
+  ];
+}

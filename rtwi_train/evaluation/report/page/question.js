@@ -85,7 +85,7 @@ async function drawQuestion(sides, link) {
       category && ` · ${category}`,
     ),
     unpacked.some(Boolean) &&
-      note(isSet(step) ? PAY_LEGEND : VOTE_LEGEND, ` Darker tokens have more entropy. ${BOX_LEGEND}`),
+      note(isSet(step) ? payLegend(whole.traces) : VOTE_LEGEND, ` Darker tokens have more entropy. ${BOX_LEGEND}`),
     make("div", sides.length > 1 ? "columns two" : "columns", columns),
   );
 }
