@@ -116,7 +116,11 @@ class Columns:
         columns = list(_leaves(self._first))
         has = f"The first row has {', '.join(columns):.500}"
         for name, column in self._mapped.items():
-            if columns and column not in self.seen and name not in self.found and column != NO_IMAGE:
+            # Of several sources, one that has no answers may lack the columns that are mapped for another.
+            may_lack = column == NO_IMAGE or (
+                name in ("answer", "boxes") and "answer" not in (*self.required, *self.found)
+            )
+            if columns and column not in self.seen and name not in self.found and not may_lack:
                 raise InputError(f"{source}: no row has the mapped column {column!r}. {has}")
         if columns and (missing := [name for name in ("image", *self.required) if name not in self.found]):
             guesses = {name: [*filter(re.compile(_HINTS[name], re.I).search, columns), "COLUMN"] for name in missing}

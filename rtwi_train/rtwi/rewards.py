@@ -58,13 +58,20 @@ class Reward:
         terms = {name: values[scored] for name, values in terms.items()}
         zoom_weights = {name: self.weights[name] for name in terms}
         weights = {name: weight for name, weight in zoom_weights.items() if name not in ZOOM_WEIGHTS}
-        for_answer, for_zoom = (self._paid(terms, chosen, len(scored)) for chosen in (weights, zoom_weights))
+        rewards, zoom_rewards = (
+            np.nansum([np.zeros(len(scored)), *(weight * terms[name] for name, weight in chosen.items())], axis=0)
+            for chosen in (weights, zoom_weights)
+        )
+        advantages = self._advantages(rewards, rewards)
+        # Scaling by its own deviation would make zoom_value as strong in a unanimous group, whatever its slope.
+        zoom_advantages = self._advantages(zoom_rewards, rewards if group[0].ground_truth else zoom_rewards)
         for row, index in enumerate(scored.tolist()):
             scoring = group[index].scoring
             scoring.rewards = _known({name: values[row] for name, values in terms.items()})
-            scoring.weights, (scoring.reward, scoring.advantage) = weights, for_answer[row]
+            scoring.weights, scoring.reward, scoring.advantage = weights, float(rewards[row]), advantages[row]
             if zoom_weights != weights:
-                scoring.zoom_weights, (scoring.zoom_reward, scoring.zoom_advantage) = zoom_weights, for_zoom[row]
+                scoring.zoom_weights, scoring.zoom_reward = zoom_weights, float(zoom_rewards[row])
+                scoring.zoom_advantage = zoom_advantages[row]
 
     def _with_answer(self, group: list[Trace]) -> dict[str, np.ndarray]:
         correct = np.array([credit_of(trace) for trace in group], dtype=float)
@@ -89,14 +96,13 @@ class Reward:
         _keep_scores(group, (evidence := Evidence(group, self.shuffle_reliability)).scores())
         return evidence
 
-    def _paid(self, terms: Mapping[str, np.ndarray], weights: Mapping[str, float], count: int) -> list[list[float]]:
-        """Each trace's reward under these weights, and its advantage."""
-        rewards = np.nansum([np.zeros(count), *(weight * terms[name] for name, weight in weights.items())], axis=0)
+    def _advantages(self, rewards: np.ndarray, yardstick: np.ndarray) -> list[float]:
+        """If they are scaled, it is by the deviation of `yardstick`."""
         # Equal rewards must give exact zeros, which rounding in the mean would not.
-        advantages = rewards - rewards.mean() if len(set(rewards)) > 1 else np.zeros(count)
-        if self.divide_by_deviation and count > 1:
-            advantages /= rewards.std(ddof=1) + 1e-4
-        return np.stack([rewards, advantages], axis=1).tolist()
+        advantages = rewards - rewards.mean() if len(set(rewards)) > 1 else np.zeros(len(rewards))
+        if self.divide_by_deviation and len(set(yardstick)) > 1:
+            advantages /= yardstick.std(ddof=1) + 1e-4
+        return advantages.tolist()
 
 
 def _keep_scores(group: list[Trace], scores: Sequence[tuple[float, float, float]]) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from rtwi_train.core.trace import Trace
 from rtwi_train.rtwi.reliability import Stage, Stages, leap
 from rtwi_train.rtwi.voting import METHODS, Ballot, VoteOptions
+from rtwi_train.rtwi.voting.election import Election
 
 TOP_SHARE = 0.1  # a stage's doubt is the mean of this share of its entropies, the largest
 MARGIN = 0.1  # scores that differ by this share of the group's largest count as fully ordered
@@ -50,9 +51,7 @@ class Evidence:
 
     def winner(self, method: str) -> tuple[str | None, np.ndarray]:
         """The answer that the group votes for, and whether each trace gave it."""
-        election = METHODS[method](VoteOptions(), len(self._ballots))
-        for ballot in self._ballots:
-            election.commit(ballot)
+        election = self._election(method)
         if not (first := election.vote().winner):
             return None, np.zeros(len(self._ballots))
         chosen = election.answers[first.candidate]
@@ -60,13 +59,20 @@ class Evidence:
 
     def support(self) -> np.ndarray:
         """The share of the other traces that gave a trace's answer. It does not depend on any reliability."""
-        answers = [ballot.candidate for ballot in self._ballots]
+        spellings = self._election("majority").answers
+        answers = [spellings[ballot.candidate] for ballot in self._ballots]
         return np.array([(answers.count(answer) - 1) / (len(answers) - 1) if answer else 0.0 for answer in answers])
 
     @property
     def comparable(self) -> np.ndarray:
         """Which traces got a tool's result and then answered."""
         return self._usable
+
+    def _election(self, method: str) -> Election:
+        election = METHODS[method](VoteOptions(), len(self._ballots))
+        for ballot in self._ballots:
+            election.commit(ballot)
+        return election
 
     def _ranks(self, scores: np.ndarray) -> np.ndarray:
         """From -1 to 1, among the traces with a call, and 0 for the rest. So they sum to 0, and favour neither kind.

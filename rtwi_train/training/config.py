@@ -260,7 +260,7 @@ class RTWIConfig(RunOptions, GRPOConfig):
 
     @property
     def keeps_best(self) -> bool:
-        return super().keeps_best or (self.unlabelled and bool(self.eval_data))
+        return super().keeps_best or (self.unlabelled and bool(self.eval_data) and self.save_strategy != "no")
 
     @property
     def steps_a_batch(self) -> int:
@@ -316,9 +316,17 @@ class RTWIConfig(RunOptions, GRPOConfig):
     def _choose_shaping(self) -> None:
         """An option that only the agreement terms read asks for them."""
         defaults = options_of(type(self))
-        names = [*_weights_of(Scores._fields), "reliability_k"]
-        asks_for_agreement = any(getattr(self, name) != defaults[name].default for name in names)
-        self.shaping = self.shaping or ("agreement" if asks_for_agreement else DEFAULT_SHAPING)
+        if any(
+            getattr(self, name) != defaults[name].default for name in [*_weights_of(Scores._fields), "reliability_k"]
+        ):
+            self.shaping = self.shaping or "agreement"
+        self.shaping = self.shaping or (DEFAULT_SHAPING if self.importance_sampling_level == "token" else "none")
+        by_turn = self.shaping == "zoom" or self.unlabelled or self.zoom_box_weight
+        if by_turn and self.importance_sampling_level != "token":
+            raise InputError(
+                "importance_sampling_level sequence would give every token its trace's mean advantage, "
+                "so it cannot go with shaping: zoom, zoom_box_weight or unlabelled"
+            )
 
     def _check_rewards(self) -> None:
         for_unlabelled = ["labelled_share", "vote_method", "stop_on_collapse", *_weights_of(UNLABELLED_TERMS)]
@@ -356,11 +364,14 @@ class RTWIConfig(RunOptions, GRPOConfig):
         self.reward_weights: list[float] | None = self.reward_weights or None
         if self.eval_data:
             self.per_device_eval_batch_size = self.num_generations  # unused, but trl checks it
+            self.eval_on_start: bool = self.eval_on_start or self.unlabelled  # the guard compares with the start
         if self.keeps_best:
             self.metric_for_best_model: str | None = self.metric_for_best_model or "rtwi"
 
     def _check_resolved(self) -> None:
         super()._check_resolved()
+        if self.unlabelled and self.stop_on_collapse and self.save_only_model and self.deepspeed_plugin:
+            raise InputError("with save_only_model, DeepSpeed could not go back to a checkpoint after a collapse")
         per_rollout, per_update = self.steps_per_generation * self.num_iterations, self.gradient_accumulation_steps
         if max(per_rollout, per_update) % min(per_rollout, per_update):
             raise InputError(

@@ -37,7 +37,7 @@ def describe_run(args: RunOptions, processes: int) -> str:
     held_out = held_out_scripts(args) if isinstance(args, ColdStartConfig) else []
     environment = Setup(args, None, None, (), questions).environment
     if isinstance(data, Task):
-        data.add_tools_reward(environment)
+        data.fit_to_tools(environment)
         server = connect(args, environment.family)
         scripts = [Script(_with_box(environment, data.questions[0]))]
         lines, epoch_steps = _grpo_batches(args, data, processes)

@@ -63,7 +63,7 @@ class RTWITrainer(TrlAdapter):
             name = str(model) if isinstance(model, str | Path) else None
             self.task = Task(args, train_dataset, reward_terms, funcs, name)
             setup = Setup(args, model, processing_class, tools, self.task.questions + self.task.eval_questions)
-            self.task.add_tools_reward(setup.environment)
+            self.task.fit_to_tools(setup.environment)
             server = connect(args, setup.environment.family)
         backend = setup.load(peft_config)
         self.reward, self.monitor = self.task.reward, Monitor(args, setup.environment, self.task.origin)

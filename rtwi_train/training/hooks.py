@@ -11,6 +11,7 @@ class Hook(TrainerCallback):
     """A transformers callback with a few more events. Give it to a trainer as any other."""
 
     runs_the_model = False  # in `on_graded`. Under ZeRO-3 the weights are then gathered even if vLLM samples
+    has_chosen_the_result = False  # as the state's best checkpoint, which no later evaluation may then replace
 
     def on_graded(self, groups: list[Group]) -> None:
         """Before the rewards. Dynamic sampling may repeat it on some ranks, so it must not talk to other ranks."""

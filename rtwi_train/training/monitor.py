@@ -58,10 +58,9 @@ class Monitor:
 
     def _check(self, figures: Figures) -> None:
         """Every rank sees the same figures, so all stop together."""
-        if self._lasts("judge", figures.get("judge/failure_rate", 0) > 0 and figures["frac_reward_zero_std"] == 1):
-            raise InputError(
-                f"the judge failed, and no group could learn, for {PATIENCE} batches. Restore it and resume"
-            )
+        failures = figures.get("judge/failure_rate", 0)
+        if self._lasts("judge", failures > 0.5 or (failures > 0 and figures["frac_reward_zero_std"] == 1)):
+            raise InputError(f"the judge failed for {PATIENCE} batches in a row. Restore it and resume")
         if self._lasts("images", figures["skipped_questions"] == 1):
             raise InputError(
                 f"no question of the last {PATIENCE} batches could be asked. Restore the images and resume"
@@ -69,7 +68,7 @@ class Monitor:
         if self._lasts("tools", self._has_tools and figures.get("tools/rate") == 0):
             warnings.warn(
                 f"no trace of the last {PATIENCE} batches got a crop. A model that never zooms cannot learn to: "
-                "see tools/errors, give it a cold start, or raise tool_weight",
+                "see tools/errors, give it a cold start, or, with answers, raise tool_weight",
                 stacklevel=1,
             )
 

@@ -73,6 +73,8 @@ def record_of(args: RunOptions, environment: Environment, data: Task | Sequence[
         "deepspeed": args.deepspeed_plugin is not None,
         "the ZeRO stage": args.zero_stage,
     }
+    if options.get("unlabelled") and args.metric_for_best_model == "rtwi":  # eval_data brings these, and may be added
+        options |= {"metric_for_best_model": None, "greater_is_better": None}
     return {"version": VERSION, "options": _as_json(options), "images": image_samples(questions)}
 
 

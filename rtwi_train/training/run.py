@@ -201,6 +201,8 @@ class Run(Trainer):
 
     def _determine_best_metric(self, metrics: dict[str, float], trial: object) -> bool:
         """The best step is saved even if no save is due, or there would be nothing to load at the end."""
+        if any(hook.has_chosen_the_result for hook in self.hooks):
+            return False
         is_best: bool = super()._determine_best_metric(metrics, trial)
         self.control.should_save |= is_best and self.args.keeps_best
         return is_best

@@ -8,7 +8,7 @@ import numpy as np
 
 HALF_LIFE = 256  # groups
 SIGNIFICANT = 2.0  # standard errors
-ENOUGH_GROUPS = 100  # whose traces differ in their outcome, to say that there is no signal
+ENOUGH_GROUPS = 128  # to say that there is no signal
 
 
 class Products(NamedTuple):
@@ -34,13 +34,13 @@ class Signal:
     xy: float = 0.0
     yy: float = 0.0
     variance: float = 0.0  # of xy, if the ranks said nothing
-    groups: int = 0  # whose traces differed in their outcome
+    groups: int = 0
 
     def add(self, group: Products) -> None:
         kept = 0.5 ** (1 / HALF_LIFE)
         self.xx, self.xy, self.yy = kept * self.xx + group.xx, kept * self.xy + group.xy, kept * self.yy + group.yy
         self.variance = kept**2 * self.variance + group.xy**2
-        self.groups += group.yy > 0
+        self.groups += 1
 
     @property
     def correlation(self) -> float:

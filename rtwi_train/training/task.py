@@ -4,7 +4,7 @@ import random
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 from transformers import TrainerState
 
@@ -21,7 +21,7 @@ from rtwi_train.grading.judge import NO_JUDGE, judge_for
 from rtwi_train.rollout.environment import Environment
 from rtwi_train.rollout.episode import Episode, Group
 from rtwi_train.rollout.sampler import Sampler, paper_sampling
-from rtwi_train.rtwi.rewards import DEFAULT_SHAPING, LABELLED_TERMS, Reward, Term
+from rtwi_train.rtwi.rewards import DEFAULT_SHAPING, DEFAULT_WEIGHTS, LABELLED_TERMS, Reward, Term
 from rtwi_train.training.config import RTWIConfig
 from rtwi_train.training.preparing import training_questions
 from rtwi_train.training.reward_funcs import RewardFuncs
@@ -52,6 +52,7 @@ class Task:
         scaled, of_votes = args.scale_rewards == "group", (args.vote_method, args.shuffle_reliability)
         self.reward = Reward(weights, str(args.shaping), args.reliability_k, terms, scaled, *of_votes)
         self._labelled = [question for question in self.questions if question.answer]
+        self._unlabelled = [question for question in self.questions if not question.answer]
         self._check_rows()
         asked = self._labelled + self.eval_questions
         self.grader = grader_for(args.grader, [args.adapter or model or args.model_name_or_path], args.judge_url)
@@ -60,7 +61,7 @@ class Task:
         self.judge = judge_for(asked, NO_JUDGE if self.grader else args.judge_url, args.judge_model, "--judge_")
 
     def _check_rows(self) -> None:
-        args, count = self._args, len(self.questions) - len(self._labelled)
+        args, count = self._args, len(self._unlabelled)
         if args.unlabelled and not count:
             raise InputError("unlabelled is set, but every row of the data has an answer")
         if args.unlabelled and ranks.rank() == 0:
@@ -72,6 +73,10 @@ class Task:
                 *(f"{name}_weight" for name in LABELLED_TERMS),
             ]
             refuse_unused(args, for_answers, "rows with an answer")
+            if mapped := [pair for pair in args.columns or () if pair.strip().lower().startswith("answer")]:
+                raise InputError(f"columns has {mapped[0]}, but no row has an answer there")
+            if not self.eval_questions and args.judge_url != NO_JUDGE:
+                refuse_unused(args, ["judge_url"], "rows with an answer, or eval_data")
         if not any(question.boxes for question in self.questions):
             refuse_unused(args, ["zoom_box_weight"], "rows with boxes")
 
@@ -88,8 +93,10 @@ class Task:
             mixed[place] = question
         return mixed
 
-    def add_tools_reward(self, environment: Environment) -> None:
+    def fit_to_tools(self, environment: Environment) -> None:
         """As in trl, a tool class's `get_reward` is one more reward function, of weight 1."""
+        if self._args.unlabelled and not (environment.toolbox.schemas or self.reward.weights.keys() - DEFAULT_WEIGHTS):
+            raise InputError("unlabelled pays only the turns that call a tool, and this run has no tools")
         if (pool := environment.toolbox.pool) and pool.has_reward:
             if pool.name in self.reward.weights:
                 raise InputError(f"the tools' class {pool.name} has the name of a reward; rename one of them")
@@ -127,17 +134,16 @@ class Task:
     def refill(
         self, groups: list[Group], asked: list[Question], roll_out: Callable[[list[Question]], list[Group]]
     ) -> list[Group]:
-        """Dynamic sampling: groups without an advantage give way to those of other, random questions."""
+        """Dynamic sampling: groups without an advantage give way to those of random questions of their kind."""
         groups, seen = list(groups), {question.id for question in asked}
-        for _ in range(self._args.max_refills):
-            places = [place for place, group in enumerate(groups) if not _has_advantage(group)]
-            drawn = random.sample(self.questions, min(len(seen) + len(places), len(self.questions)))
-            fresh = [question for question in drawn if question.id not in seen][: len(places)]
-            if not fresh:
-                break
-            seen |= {question.id for question in fresh}
-            for place, group in zip(places, filter(_has_advantage, roll_out(fresh)), strict=False):
-                groups[place] = group
+        for _, pool in product(range(self._args.max_refills), filter(None, (self._labelled, self._unlabelled))):
+            alike = [place for place, question in enumerate(asked) if bool(question.answer) == bool(pool[0].answer)]
+            places = [place for place in alike if not _has_advantage(groups[place])]
+            drawn = random.sample(pool, min(len(seen) + len(places), len(pool)))
+            if fresh := [question for question in drawn if question.id not in seen][: len(places)]:
+                seen |= {question.id for question in fresh}
+                for place, group in zip(places, filter(_has_advantage, roll_out(fresh)), strict=False):
+                    groups[place] = group
         return groups
 
     def sample_held_out(self, sampler: Sampler, environment: Environment) -> list[list[Trace]]:
@@ -151,7 +157,9 @@ class Task:
 
 
 def _has_advantage(group: Group) -> bool:
-    return any(any(episode.trace.turn_advantages) for episode in group)
+    """Where the answer is known, the small differences between zooms do not count."""
+    traces = (episode.trace for episode in group)
+    return any(trace.advantage if trace.ground_truth else any(trace.turn_advantages) for trace in traces)
 
 
 def report_skip(error: InputError) -> None:

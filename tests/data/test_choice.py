@@ -30,6 +30,14 @@ def test_withheld_answers_leave_nothing_behind():
     assert [at for at, question in enumerate(questions) if question.answer] == [19, 39, 59, 79, 99]
 
 
+def test_a_mapped_answer_may_be_in_one_source_only(tmp_path):
+    (tmp_path / "a.csv").write_text("question,label\nWhich?,x\n")
+    (tmp_path / "b.csv").write_text("id,question\n1,Which?\n")
+    sources = [tmp_path / "a.csv", tmp_path / "b.csv"]
+    questions = load_questions(sources, ["image=none", "answer=label"], unlabelled=True)
+    assert [question.answer for question in questions] == ["x", ""]
+
+
 def test_a_file_without_answers(tmp_path):
     path = tmp_path / "rows.csv"
     path.write_text("Question,A,B\nWhich?,x,y\n")

@@ -87,6 +87,13 @@ def test_two_ranks_train_the_generator_of_one_process(run, root):
     tiny.assert_close(*changes, 1e-2)
 
 
+def test_two_ranks_go_back_to_the_healthy_checkpoint_after_a_collapse(run):
+    folder = run[0] / "collapsed"
+    assert checkpoints(folder) == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
+    tiny.assert_close(weights(folder), weights(folder / "checkpoint-1"), 0)
+    assert any((value != weights(folder / "checkpoint-3")[key]).any() for key, value in weights(folder).items())
+
+
 def test_a_server_gets_the_whole_adapter_from_any_mode(run):
     gaps = [entry["sampler_gap/max"] for entry in run[1][0]["served"] if "loss" in entry]
     assert len(gaps) == 2 and max(gaps) < 1e-4

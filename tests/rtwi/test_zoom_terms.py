@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from rtwi_train.rtwi.boxes import share_held
 from rtwi_train.rtwi.reliability import Stage
 from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS, Reward
+from rtwi_train.rtwi.zoom_terms import Evidence
 from traces import make_trace
 
 
@@ -40,6 +41,16 @@ def test_with_an_answer_a_lucky_guess_pays_its_zoom_less():
     expected = [[1 / 3 + 0.6, 1 / 3], [1 / 3 - 0.3, 1 / 3], [-2 / 3 - 0.3, -2 / 3]]
     assert np.array(paid(group, Reward(shaping="zoom", slope=0.3))) == pytest.approx(np.array(expected))
     assert paid(group, Reward(shaping="zoom", slope=0.0)) == paid(group, Reward(shaping="none"))
+
+
+def test_scaled_rewards_leave_a_faint_slope_faint():
+    group = [make_trace([1.0], [0.1]), make_trace([1.0], [1.0])]
+    assert paid(group, Reward(slope=0.01, divide_by_deviation=True)) == [[pytest.approx(x), 0] for x in (0.02, -0.02)]
+
+
+def test_two_spellings_support_each_other():
+    group = [unlabelled([1.0], [0.1], answer=answer) for answer in ("0.5", "1/2", "3", None)]
+    assert Evidence(group).support() == pytest.approx([1 / 3, 1 / 3, 0, 0])
 
 
 def test_a_trace_holds_what_made_each_advantage():

@@ -14,6 +14,7 @@ from transformers import TrainerCallback
 
 import tiny
 from rtwi_train import ColdStartConfig, ColdStartTrainer, RTAPConfig, RTAPTrainer, RTWIConfig
+from rtwi_train.data.withholding import withhold_answers
 
 SOME_LAYERS = {"activation_checkpointing_kwargs": {"every_n_layers": 2, "preserve_rng_state": False}}
 TWO = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 2, "max_grad_norm": 0.02}
@@ -31,6 +32,7 @@ UPDATES = {
         {"unanimous": ["q0"], "beta": 0.5, "num_iterations": 2, "max_tokens_per_pass": 200},
     ),
     "recurrent layers": ("qwen35", {"unanimous": ["q1"], "max_tokens_per_pass": 200, "activation_checkpointing": True}),
+    "answers on one rank": ("qwen", {"unlabelled": True, "max_tokens_per_pass": 200}),
     "full weights": ("qwen", {"use_peft": False, "beta": 0.5, "loss_type": "grpo"}),
     "r-tap": (
         "qwen",
@@ -59,7 +61,8 @@ def update_trainer(root, name, out, processes, **more):
         return ColdStartTrainer(str(root / family), ColdStartConfig(**options), tiny.questions(4))
     if name == "r-tap":
         return tiny.ScriptedRTAPTrainer(str(root / family), RTAPConfig(**options), tiny.questions(4))
-    trainer = tiny.ScriptedTrainer(str(root / family), RTWIConfig(**options), tiny.questions(4))
+    rows = withhold_answers(tiny.questions(4), 0.5 if options.get("unlabelled") else 1)
+    trainer = tiny.ScriptedTrainer(str(root / family), RTWIConfig(**options), rows)
     trainer.unanimous, trainer.broken = unanimous, broken
     return trainer
 
@@ -128,6 +131,13 @@ def main(mode, root, out, server):
     results["bf16"] = trainer.state.log_history
     rotary = trainer.model.get_decoder().rotary_emb
     results["dtypes"] = [str(each.dtype) for each in (trainer.model.lm_head.weight, rotary.inv_freq)]
+
+    saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 4, "per_device_train_batch_size": 4}
+    args = RTWIConfig(str(out / "collapsed"), unlabelled=True, **tiny.SETTINGS | tiny.STEP | backend | saving)
+    trainer = tiny.CollapsingTrainer(str(root / "qwen"), args, withhold_answers(tiny.questions(2)))
+    trainer.fault = 2
+    with mock.patch("rtwi_train.training.collapse.WINDOW", 2):
+        finish(trainer)
 
     served = {
         "use_vllm": True,

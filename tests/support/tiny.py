@@ -283,6 +283,20 @@ class ScriptedTrainer(RTWITrainer):
         return [[] if question.id in self.broken else group for question, group in zip(asked, groups, strict=True)]
 
 
+class CollapsingTrainer(ScriptedTrainer):
+    """Its traces stop zooming once this many steps are done."""
+
+    fault = 5
+
+    def sample_groups(self, asked):
+        if self.state.global_step < self.fault:
+            return super().sample_groups(asked)
+        groups = begin(self.environment, asked, 4)
+        for episode in (episode for group in groups for episode in group):
+            say(episode, self.environment.family, "\\boxed{A}")
+        return groups
+
+
 STEP = {
     "num_generations": 4,
     "per_device_train_batch_size": 8,

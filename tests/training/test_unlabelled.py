@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from rtwi_train.data.withholding import withhold_answers
 from rtwi_train.training.collapse import COLLAPSED, HEALTHY, WINDOW, Sighting, Windows
 from rtwi_train.training.signal import Products, Signal
 from rtwi_train.training.task import Task
+from traces import make_trace
 
 slow = pytest.mark.slow
 
@@ -87,6 +89,8 @@ def test_few_labelled_rows_fill_their_share_of_the_batches():
         ({"unlabelled": True, "tool_weight": 1}, "signs:labelled=0", "tool_weight needs rows with an answer"),
         ({"unlabelled": True, "zoom_box_weight": 1}, "signs:labelled=0", "zoom_box_weight needs rows with boxes"),
         ({"unlabelled": True, "eval_data": "signs:labelled=0"}, "signs:labelled=0", "rows without an answer"),
+        ({"unlabelled": True, "columns": ["answer=gt"]}, "signs:labelled=0", "no row has an answer there"),
+        ({"unlabelled": True, "importance_sampling_level": "sequence"}, "signs", "its trace's mean advantage"),
         ({"zoom_vote_weight": 2}, "signs", "zoom_vote_weight needs unlabelled"),
         ({"kl_on": "answers"}, "signs", "kl_on needs beta above 0"),
         ({"kl_on": "unlabelled_answers", "beta": 1}, "signs", "kl_on needs unlabelled"),
@@ -98,6 +102,32 @@ def test_few_labelled_rows_fill_their_share_of_the_batches():
 def test_what_is_refused(options, data, message):
     with pytest.raises(InputError, match=message):
         Task(RTWIConfig(**options), data, ())
+
+
+def test_the_default_shaping_follows_the_other_options():
+    options = ({}, {"leap_weight": 0}, {"reliability_k": 4}, {"importance_sampling_level": "sequence"})
+    assert [RTWIConfig(**given).shaping for given in options] == ["zoom", "agreement", "agreement", "none"]
+
+
+def test_a_refill_keeps_the_kind_of_row_and_ignores_small_differences_between_zooms():
+    task = Task(RTWIConfig(unlabelled=True, max_refills=1), "signs:count=40,labelled=0.25", ())
+
+    def group(question, **pay):
+        return [SimpleNamespace(trace=make_trace([1], [1], qid=question.id, ground_truth=question.answer, **pay))]
+
+    asked = [task.questions[at] for at in (3, 0, 1)]
+    drawn = [group(question, advantage=0, zoom_advantage=pay) for question, pay in zip(asked, (1, 1, 0), strict=True)]
+    kept = task.refill(drawn, asked, lambda fresh: [group(question, advantage=1) for question in fresh])
+    assert [new is old for new, old in zip(kept, drawn, strict=True)] == [False, True, False]
+    assert [bool(row.trace.ground_truth) for [row] in kept] == [True, False, False]
+
+
+@slow
+def test_a_run_without_tools_has_nothing_to_pay(folders, tmp_path):
+    with pytest.raises(InputError, match="this run has no tools"):
+        tiny.sampling_trainer(
+            folders["qwen"], tmp_path, withhold_answers(tiny.questions()), (), unlabelled=True, zoom=False
+        )
 
 
 def test_rtap_needs_answers():
@@ -129,20 +159,6 @@ def test_a_file_with_some_answers_through_the_command(learner, tmp_path, capsys)
     assert {"zoom_reward", "kl", "rewards/zoom_vote/mean", "rewards/correctness/mean"} <= log.keys()
 
 
-class Collapsing(tiny.ScriptedTrainer):
-    """Its scripted traces stop zooming from step `fault` on."""
-
-    fault = 5
-
-    def sample_groups(self, asked):
-        if self.state.global_step < self.fault:
-            return super().sample_groups(asked)
-        groups = tiny.begin(self.environment, asked, 4)
-        for episode in (episode for group in groups for episode in group):
-            tiny.say(episode, self.environment.family, "\\boxed{A}")
-        return groups
-
-
 @pytest.fixture
 def collapsing(folders, tmp_path, monkeypatch):
     monkeypatch.setattr("rtwi_train.training.collapse.WINDOW", 2)  # a step's questions
@@ -150,7 +166,7 @@ def collapsing(folders, tmp_path, monkeypatch):
     def trainer(out="run", **options):
         options = {**tiny.SETTINGS, **tiny.STEP, "max_steps": 8, "save_strategy": "steps", "save_steps": 1, **options}
         args = RTWIConfig(output_dir=str(tmp_path / out), unlabelled=True, **options)
-        return Collapsing(folders["qwen"], args, withhold_answers(tiny.questions(2)))
+        return tiny.CollapsingTrainer(folders["qwen"], args, withhold_answers(tiny.questions(2)))
 
     return trainer
 
@@ -180,20 +196,28 @@ def test_a_collapsed_run_stops_and_keeps_the_last_healthy_checkpoint(collapsing,
 @slow
 def test_a_resumed_run_remembers_how_it_started(collapsing, tmp_path):
     collapsing(max_steps=5).train()
-    resumed = collapsing()
-    tiny.assert_close(result_of(resumed, "latest"), adapter(tmp_path, "run", "checkpoint-4"), 0)
-    assert resumed.state.global_step == 6
-    going_on = collapsing(stop_on_collapse=False)
+    healthy = adapter(tmp_path, "run", "checkpoint-4")
+    for _ in ("it collapses in its last step", "the command is run again"):
+        tiny.assert_close(result_of(collapsing(max_steps=6), "latest"), healthy, 0)
+    tiny.assert_close(result_of(collapsing("branch"), str(tmp_path / "run" / "checkpoint-5")), healthy, 0)
+    tiny.write_questions(tmp_path / "held.jsonl", tiny.questions(1))
+    going_on = collapsing(stop_on_collapse=False, eval_data=str(tmp_path / "held.jsonl"), eval_budget=1)
+    going_on.evaluate = lambda **_: {"eval_rtwi": 0}
     going_on.train("latest")
     assert going_on.state.global_step == 8
 
 
 @slow
-def test_the_best_checkpoint_by_eval_data_comes_first(collapsing, tmp_path):
+@pytest.mark.parametrize(
+    ("scores", "kept"),
+    [([1, 2, 5, 3, 2, 1, 0], 2), ([1, 2, 5, 3, 2, 1, 9], 2), ([9, 2, 3, 3, 2, 4, 0], 4)],
+    ids=["the best", "not the collapsed step itself", "not one that is worse than the start"],
+)
+def test_the_best_checkpoint_by_eval_data_comes_first(collapsing, tmp_path, scores, kept):
     tiny.write_questions(tmp_path / "held.jsonl", tiny.questions(1))
-    trainer = collapsing(eval_data=str(tmp_path / "held.jsonl"), eval_steps=1, save_steps=3, max_turn_tokens=200)
-    trainer.evaluate = lambda **_: {"eval_rtwi": -abs(trainer.state.global_step - 2)}
-    tiny.assert_close(result_of(trainer), adapter(tmp_path, "run", "checkpoint-2"), 0)
+    trainer = collapsing(eval_data=str(tmp_path / "held.jsonl"), eval_steps=1, save_steps=2, max_turn_tokens=200)
+    trainer.evaluate = lambda **_: trainer.report_evaluation({"eval_rtwi": scores[trainer.state.global_step]})
+    tiny.assert_close(result_of(trainer), adapter(tmp_path, "run", f"checkpoint-{kept}"), 0)
 
 
 @slow
