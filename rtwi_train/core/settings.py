@@ -38,7 +38,6 @@ SYSTEM_PROMPT = (
 class Settings:
     # Older files lack the later fields, so a new field's default must be what happened before it existed.
     system_prompt: str = option(SYSTEM_PROMPT, "The system prompt.")
-    thinking: bool | None = option(None, "Whether a model such as Qwen3.5 thinks first. Default: its chat template's.")
     describe_tools: bool = option(True, "Put the tools' schemas in the prompt. A cold-started model can do without.")
     min_pixels: PositiveInt = option(256 * 256, "Overviews of a smaller area are enlarged.")
     max_pixels: PositiveInt = option(2048 * 2048, "Overviews of a larger area are reduced.")
@@ -55,6 +54,7 @@ class Settings:
     options_template: OptionsTemplate = option(f"\n{OPTIONS}", "What follows a question that has lettered {options}.")
     zoom_schema: ZoomSchema | None = option(None, "Describe the zoom with this JSON schema, or with qwen-agent's.")
     after_results: str | None = option(None, "Text after the crops and other results of a turn's calls.")
+    thinking: bool | None = option(None, "Whether a model such as Qwen3.5 thinks first. Default: its chat template's.")
 
     def __post_init__(self) -> None:
         check(self)
