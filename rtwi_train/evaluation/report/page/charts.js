@@ -29,7 +29,10 @@ function drawChart(figure) {
   const options = {
     width: figure.clientWidth,
     height: CHART_HEIGHT,
-    scales: { x: { time: false } },
+    scales: {
+      x: { time: false },
+      y: { range: (plot, low, high) => (low === high ? [low - 1, high + 1] : uPlot.rangeNum(low, high, 0.1, true)) },
+    },
     axes: [
       { ...axis, size: 28 },
       { ...axis, size: 58, space: 24 },
