@@ -18,7 +18,7 @@ ANSWER_KINDS = ("answer_letter", "answer_text", "answer_index")  # `answer`, wit
 
 ABSENT = "\0"  # the name of no column
 PLAIN = "plain"
-# Each layout by the column that marks it. A row that has a question and an answer is plain.
+# Each layout by the column that marks it. A row that has a question, and an answer if it needs one, is plain.
 LAYOUTS = {
     "reward_model": "verl",
     "prompt": "trl",
@@ -40,6 +40,7 @@ _OTHER_NAMES = _PLAIN_NAMES | {
     "messages": ("completion",),
     "system": ("system",),
 }
+_OTHER_ANSWERS = ("reward_model", "solution", "ground_truth", "completion", *_PLAIN_NAMES["messages"])
 _HINTS = {
     "image": "image|img|pic|photo|file|path",
     "question": "question(?!_?id)|query|prompt|instruction|text|input",
@@ -99,7 +100,8 @@ class Columns:
     def _schema(self, raw: Row) -> _Schema:
         self.seen.update(keys := set(map(_key, raw)))
         has_answer = "answer" in self._mapped or not keys.isdisjoint(_PLAIN_NAMES["answer"])
-        is_plain = "question" in self._mapped or ("question" in keys and has_answer)
+        needs_no_answer = "answer" not in self.required and keys.isdisjoint(_OTHER_ANSWERS)
+        is_plain = "question" in self._mapped or ("question" in keys and (has_answer or needs_no_answer))
         layout = PLAIN if is_plain else next((name for column, name in LAYOUTS.items() if column in keys), PLAIN)
         sources = {"system": ABSENT}  # in a plain row, a column of this name may be about anything
         for name, columns in (_PLAIN_NAMES if layout == PLAIN else _OTHER_NAMES).items():

@@ -193,3 +193,12 @@ def test_stored_digests_hold_and_new_fields_count():
     for name, value in changes.items():
         changed = replace(first, **{name: value})
         assert rows_digest([changed]) != rows_digest([first]) and question_digest(changed) != digests[2]
+
+
+@pytest.mark.parametrize("column", ["prompt", "problem"])
+def test_without_answers_the_question_column_is_asked_unless_another_layout_has_one(column):
+    row = {"image": "a.png", "question": "Total?", column: "Other?"}
+    assert load_questions(write(row), unlabelled=True)[0].question == "Total?"
+    for answer in ({"solution": "7"}, {"ground_truth": "7"}, {"reward_model": {"ground_truth": "7"}}):
+        [question] = load_questions(write(row | answer), unlabelled=True)
+        assert (question.question, question.answer) == ("Other?", "7")
