@@ -4,7 +4,6 @@ from pathlib import Path
 
 from rtwi_train.cli.options import DATA_HELP, ColumnOptions, parse, vote_options
 from rtwi_train.core.options import REQUIRED, option, refuse_unused
-from rtwi_train.core.settings import overridden
 from rtwi_train.data import Origin
 from rtwi_train.evaluation.report import write_report
 from rtwi_train.rtwi.voting import VoteOptions
@@ -25,4 +24,4 @@ def run(argv: list[str]) -> None:
     voting = {"voting (default: all traces, or as a live run voted)": vote_options(VoteOptions())}
     args, given = parse("report", ReportOptions, argv, voting)
     origin = Origin.of(args.data, args.columns) if args.data else None
-    print(write_report(args.folder, overridden(VoteOptions(), given), origin, args.questions))
+    print(write_report(args.folder, given, origin, args.questions))

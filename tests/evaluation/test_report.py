@@ -15,6 +15,7 @@ from rtwi_train.cli import main
 from rtwi_train.core.trace import Turn
 from rtwi_train.core.trace_files import read_groups, save_traces
 from rtwi_train.data import Origin
+from rtwi_train.rtwi.rewards import Reward
 from rtwi_train.rtwi.voting import VoteOptions
 from traces import changed, make_trace
 
@@ -360,3 +361,24 @@ def test_a_training_folder_shows_any_logged_figure_and_old_and_unlabelled_groups
         ["less the group's mean", "", "1.050", "0.000"],
         ["advantage", "", "+1.000", "0.000"],
     ]
+
+
+@pytest.mark.parametrize(("credits", "divisor"), [((1, 0), "0.707"), ((1, 1), None)])
+def test_the_calls_pay_is_divided_by_the_deviation_of_the_answers(report, tmp_path, credits, divisor):
+    group = [make_trace([0.1], [0.1 + n], idx=n, answer="BA"[credit]) for n, credit in enumerate(credits)]
+    Reward(slope=0.25, divide_by_deviation=True).assign(group)
+    assert group[0].zoom_reward != group[0].reward
+    save_traces(tmp_path / "traces/step-000000.jsonl", group)
+    rows = {row[0]: row[2:] for row in cells(report(tmp_path).locator(".pay").first)}
+    assert rows.get("divided by its deviation") == (divisor and [divisor] * 2)
+
+
+def test_vote_options_that_cannot_apply_are_refused(tmp_path, capsys):
+    live = asdict(VoteOptions("online", budget=1))
+    save_traces(tmp_path / "live/traces.jsonl", [make_trace([0.1], live=live)])
+    save_traces(tmp_path / "training/traces/step-000000.jsonl", [make_trace([0.1])])
+    for name, message in (("live", "alpha was 0.4 and is now 0.2"), ("training", "--alpha needs an evaluation")):
+        with pytest.raises(SystemExit):
+            main(["report", str(tmp_path / name), "--alpha", "0.2"])
+        assert message in capsys.readouterr().err and not (tmp_path / name / "report.html").exists()
+    main(["report", str(tmp_path / "live"), "--mode", "online"])

@@ -8,13 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from rtwi_train.core.errors import InputError
+from rtwi_train.core.errors import InputError, refuse_changes
 from rtwi_train.core.files import refuse_foreign, replacing
 from rtwi_train.core.question import Question
+from rtwi_train.core.settings import overridden
 from rtwi_train.data import ORIGIN_FILE, Origin
 from rtwi_train.data.images import Spool
 from rtwi_train.evaluation.entries import Entry
-from rtwi_train.evaluation.folder import REPORT, TRACES, is_ours, read_manifest
+from rtwi_train.evaluation.folder import REPORT, TRACES, Json, is_ours, read_manifest
 from rtwi_train.evaluation.report.assets import SCRIPT, STYLE, TEMPLATES
 from rtwi_train.evaluation.report.charts import checkpoint_charts, model_charts, training_charts
 from rtwi_train.evaluation.report.details import Details
@@ -26,10 +27,14 @@ from rtwi_train.rtwi.voting import VoteOptions
 DETAIL_BYTES = 48 * 2**20  # keeps the page quick to open; beside an evaluation, training's groups may take a quarter
 
 
-def write_report(folder: Path, options: VoteOptions, origin: Origin | None = None, first: Sequence[str] = ()) -> Path:
-    """Tally a folder's traces and write its report. If the judge owes verdicts, it then fails."""
+def write_report(folder: Path, voting: Json, origin: Origin | None = None, first: Sequence[str] = ()) -> Path:
+    """Tally a folder's traces with the vote options given, and write its report. It then fails if verdicts are owed."""
     refuse_foreign(folder / REPORT, is_ours)
-    results = Results(folder / TRACES if (folder / TRACES).exists() else None, options)
+    results = Results(folder / TRACES if (folder / TRACES).exists() else None, overridden(VoteOptions(), voting))
+    if voting and not results.models:
+        raise InputError(f"--{min(voting)} needs an evaluation's traces, and {folder} has none")
+    for model in results.models.values():
+        refuse_changes(vars(model.options), voting, f"{folder} holds a live run, which can only vote as it did")
     render_report(folder, results, _questions(folder, origin) if results.models else {}, origin, first)
     require_graded(results.summaries)
     return folder / REPORT

@@ -1,5 +1,4 @@
 // How each turn of a training trace got its advantage: terms × weights = reward, less the group's mean.
-const DEVIATION_FLOOR = 1e-4; // which training adds to the deviation before it divides by it
 const REWARD_TERMS = new Map([
   ["correctness", "the answer's credit"],
   ["tool", "right, after zooming"],
@@ -46,11 +45,10 @@ function baseline(traces, prefix) {
   const paid = traces.map((trace) => trace.scoring).filter((scoring) => isSet(scoring[`${prefix}reward`]));
   const rewards = paid.map((scoring) => scoring[`${prefix}reward`]);
   const mean = sum(rewards) / rewards.length;
-  const scaled = paid.some(
-    (scoring, index) => Math.abs(scoring[`${prefix}advantage`] - (rewards[index] - mean)) > 1e-6,
-  );
-  const deviation = Math.sqrt(sum(rewards.map((reward) => (reward - mean) ** 2)) / (rewards.length - 1));
-  return { mean, divisor: scaled ? deviation + DEVIATION_FLOOR : null };
+  // The divisor is read off the advantages, since the calls' is not always the deviation of their own rewards.
+  const advantages = paid.map((scoring) => scoring[`${prefix}advantage`]);
+  const [highest, advantage] = [Math.max(...rewards) - mean, Math.max(...advantages)];
+  return { mean, divisor: advantage > 0 && Math.abs(advantage - highest) > 1e-6 ? highest / advantage : null };
 }
 
 function drawPay(trace, traces) {
