@@ -1,3 +1,4 @@
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import checkpoints_with, json_object
 from rtwi_train.core.options import REQUIRED, option, refuse_unused
 from rtwi_train.core.sampling import PAPER_BUDGET, SamplerOptions
-from rtwi_train.core.settings import CONTROLS, overridden
+from rtwi_train.core.settings import CONTROLS, find_settings, overridden
 from rtwi_train.data import Origin, load_questions
 from rtwi_train.evaluation.export import check_export, export_mixed
 from rtwi_train.evaluation.folder import REPORT, TRACES, check_folder
@@ -76,6 +77,8 @@ def run(argv: list[str]) -> None:
     ranks.join()
     models: dict[str, str | None] = {adapter: adapter for adapter in adapters}
     if not args.no_base:
+        if options.default_settings and ranks.rank() == 0 and find_settings(first := next(iter(adapters), None)):
+            print(f"The base model is asked as {first} is, so default_settings has no effect on it.", file=sys.stderr)
         models = {"base model" if "base" in models else "base": None, **models}
     candidates = [
         Candidate(f"{name} ({control})" if control else name, adapter, control)

@@ -39,7 +39,9 @@ def test_the_papers_config_leaves_an_adapter_its_own_conversation(project, folde
     command, shown = [*EVAL, "--model", folders["qwen"], "--adapter", "adapter", "--dry-run"], []
     for config in ([], ["--config", str(ROOT / "configs/eval/qwen3-vl-8b-instruct.yaml")]):
         main([*command, *config])
-        shown.append(capsys.readouterr().out)
+        printed = capsys.readouterr()
+        assert ("default_settings has no effect" in printed.err) == bool(config)
+        shown.append(printed.out)
     assert shown[0] == shown[1] and "For base, adapter\n" in shown[0] and "system\nLook.<|im_end|>" in shown[0]
 
 
