@@ -80,6 +80,8 @@ def _only_repeats(ids: list[int]) -> bool:
 class Engine(Protocol):
     """Prefills and decodes many turns at a time."""
 
+    cache_tokens: int | None  # the longest trace, with its prompt, that fits. None: only the context limits it
+
     @property
     def room(self) -> int:
         """How many more traces can start now."""

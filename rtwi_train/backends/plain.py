@@ -77,6 +77,8 @@ class PlainBackend(Backend):
 class PlainEngine:
     """Each turn reads its whole conversation again, and a batch of turns ends with its longest."""
 
+    cache_tokens: int | None = None
+
     def __init__(self, backend: PlainBackend, sampling: Sampling, batch_size: int) -> None:
         self._backend, self._batch_size, self._chooser = backend, batch_size, TokenChooser(backend, sampling)
         self._waiting: list[Request] = []

@@ -27,12 +27,11 @@ class AskOptions(ReasonerOptions):
 def run(argv: list[str]) -> None:
     args, given = parse_for_reasoner("ask", AskOptions, argv)
     folder = args.crops
-    import torch
-
     from rtwi_train.inference.reasoner import Reasoner
 
-    torch.manual_seed(args.seed)
-    result = Reasoner(args.model, args.adapter, **given).ask(list(args.image), args.question, args.options)
+    result = Reasoner(args.model, args.adapter, seed=args.seed, **given).ask(
+        list(args.image), args.question, args.options
+    )
     paths = [folder / f"crop-{number}.png" for number in range(1, len(result.crops) + 1)] if folder else []
     for crop, path in zip(result.crops, paths, strict=False):
         path.parent.mkdir(parents=True, exist_ok=True)

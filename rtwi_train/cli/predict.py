@@ -27,7 +27,7 @@ def run(argv: list[str]) -> None:
 
     ranks.join()
     with ranks.together():
-        reasoner = Reasoner(args.model, args.adapter, **given)
-    reasoner.predict(questions, args.out, args.seed, Origin.of(args.data, args.columns))
+        reasoner = Reasoner(args.model, args.adapter, seed=args.seed, **given)
+    reasoner.predict(questions, args.out, Origin.of(args.data, args.columns))
     if ranks.rank() == 0:
         print(f"{len(questions):,} predictions: {args.out}\nTheir traces: {run_folder(args.out)}")

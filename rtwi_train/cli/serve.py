@@ -30,18 +30,15 @@ def run(argv: list[str]) -> None:
     args, given = parse_for_reasoner("serve", ServeOptions, argv)
     key = os.environ.get(KEY_VARIABLE, "").strip()
     listener = _listen(args.host, args.port, bool(key))  # before the model loads, in case the port is taken
-    import torch
-
     from rtwi_train.inference.batcher import Batcher
     from rtwi_train.inference.reasoner import Reasoner
     from rtwi_train.inference.server import ChatServer
 
-    torch.manual_seed(args.seed)
     host = f"[{args.host}]" if ":" in args.host else args.host
     url = f"http://{host}:{listener.getsockname()[1]}"
     with (
         listener,
-        closing(Batcher(Reasoner(args.model, args.adapter, **given))) as batcher,
+        closing(Batcher(Reasoner(args.model, args.adapter, seed=args.seed, **given))) as batcher,
         suppress(KeyboardInterrupt),
     ):
         server = ChatServer(batcher, args.name, key, args.max_requests, args.max_megapixels * 1e6)

@@ -1,8 +1,10 @@
 """The ways that a command ends early on purpose."""
 
+import signal
 import sys
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 
@@ -15,6 +17,20 @@ class Terminated(SystemExit):
 
     def __init__(self) -> None:
         super().__init__(143)
+
+
+@contextmanager
+def handling_sigterm(ignore: bool = False) -> Iterator[None]:
+    """Inside, SIGTERM raises `Terminated`, or is ignored."""
+
+    def terminate(*_: object) -> None:
+        raise Terminated
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
+            previous = signal.signal(signal.SIGTERM, signal.SIG_IGN if ignore else terminate)
+            stack.callback(signal.signal, signal.SIGTERM, previous)
+        yield
 
 
 @contextmanager

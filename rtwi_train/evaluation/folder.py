@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from rtwi_train.core.errors import InputError, refuse_changes
 from rtwi_train.core.files import absolute, json_object, naming, occupying, refuse_foreign, starts_like, write_json
 from rtwi_train.core.question import Question
@@ -61,8 +63,8 @@ def stored_name(folder: Path, name: str, adapter: str | None, control: str | Non
 @contextmanager
 def claim(folder: Path, shared: Json, models: Mapping[str, Json], questions: Sequence[Question]) -> Iterator[set[Key]]:
     """Hold the folder for a run, and give its finished questions. Nothing that those depend on may have changed."""
-    digests = {question.id: question_digest(question) for question in questions}
-    shared = {**shared, "questions": questions_digest(questions)}
+    shown = tqdm(questions, "Reading the images", unit="question", delay=2)
+    digests = {question.id: question_digest(question) for question in shown}
     manifest = json.loads(json.dumps({"version": FORMAT_VERSION, "shared": shared, "models": models}))
     with occupying(folder, "evaluation"):
         done = {key for path in [*folder.glob(TRACES), *_shards(folder)] for key, _ in _whole_questions(path)}
@@ -72,15 +74,16 @@ def claim(folder: Path, shared: Json, models: Mapping[str, Json], questions: Seq
             kept = {name: defaults | model for name, model in earlier["models"].items() if name in started}
             problem = f"{folder} already holds a run with other settings, so choose another folder"
             if "questions" in earlier:  # each has a digest, so the unfinished ones are free to change
-                del earlier["shared"]["questions"]
                 _refuse_changed_questions({qid for _, qid in done}, earlier["questions"], digests, problem)
+            else:  # an older folder has one digest for all
+                refuse_changes(earlier["shared"], {"questions": questions_digest(questions)}, problem)
             refuse_changes({"grader": None} | earlier["shared"], manifest["shared"], problem)
             for name, model in manifest["models"].items():
                 hint = "" if model["adapter"] or len(models) == 1 else ", or pass --no-base to add only the adapters"
                 refuse_changes(kept.get(name, {}), model, f"{problem}{hint}. For {name}")
             manifest["models"] = kept | manifest["models"]
         write_json(folder / MANIFEST, manifest | {"questions": digests})
-        _recover(folder)
+        recover(folder)
         yield done
 
 
@@ -97,7 +100,7 @@ def trace_file(folder: Path, rank: int) -> Path:
     return folder / (f"traces.rank-{rank}.part" if rank else TRACES)
 
 
-def _recover(folder: Path) -> None:
+def recover(folder: Path) -> None:
     """Gather the ranks' traces in one file, less any question that was being written when a run was killed."""
     with (folder / TRACES).open("ab") as file:
         sizes = [(key, len(lines)) for key, lines in _whole_questions(folder / TRACES)]

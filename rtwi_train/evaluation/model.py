@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -11,7 +12,7 @@ import torch
 from peft import PeftConfig, load_peft_weights
 
 from rtwi_train.backends import ranks
-from rtwi_train.backends.base import Backend
+from rtwi_train.backends.base import Backend, Engine
 from rtwi_train.backends.choosing import choose_backend
 from rtwi_train.backends.sampling import derived_seed
 from rtwi_train.backends.vllm.colocated import ColocatedServer
@@ -90,13 +91,18 @@ class EvaluatedModel:
     ) -> Iterator[list[Trace]]:
         """With the adapter that is in `use`. Online, the vote decides while sampling how many traces to take."""
         wave, new_plan = self.wave_size(vote), partial(plan_for, vote)
-        for group in self.sampler(environment).sample(questions, wave, new_plan, skip):
+        sampler, _ = self.start(environment)
+        for group in sampler.sample(questions, wave, new_plan, skip):
             yield [episode.trace for episode in group]
 
-    def sampler(self, environment: Environment) -> Sampler:
-        """For the adapter that is in `use`."""
+    def start(self, environment: Environment) -> tuple[Sampler, Engine]:
+        """A new engine for the adapter that is in `use`, and its sampler, whose traces end where its cache does."""
         new_engine = partial(VLLMEngine, self.server) if self.server else cast(Backend, self._backend).engine
-        return Sampler(environment, new_engine, self.sampling(environment), self._options.batch_size)
+        engine = new_engine(sampling := self.sampling(environment), batch_size := self._options.batch_size)
+        if engine.cache_tokens == 0:
+            raise InputError("the cache is too small for any question; raise cache_gb")
+        environment = replace(environment, cache_tokens=engine.cache_tokens)
+        return Sampler(environment, lambda *_: engine, sampling, batch_size), engine
 
     def wave_size(self, vote: VoteOptions) -> int:
         """How many of a question's traces are sampled together."""

@@ -1,6 +1,6 @@
 """Evaluating a model and its adapters on questions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -80,10 +80,12 @@ def sampled(
     judge: Judge | None = None,
     origin: Origin | None = None,
     grader: Grader | None = None,
+    salvage: Callable[[], None] | None = None,
 ) -> Iterator[None]:
     """Samples the traces that `out` lacks, and holds that folder while the block reads them.
 
     After the block, it fails if any questions could not be asked.
+    If sampling fails or is interrupted, the first rank calls `salvage` instead of running the block.
     """
     first = ranks.rank() == 0
     with ExitStack() as stack:
@@ -109,21 +111,26 @@ def sampled(
         def skip(error: InputError) -> None:
             problems.append(str(error))  # not the error itself, whose traceback holds images
 
-        for candidate in candidates:
-            name, adapter = candidate.name, candidate.adapter
-            missing = [question for question in questions if (name, question.id) not in done]
-            if not missing:
-                continue
-            share, finished = missing[ranks.rank() :: ranks.count()], len(questions) - len(missing)
-            with ranks.together(ranks.BRIEFLY):
-                evaluated.use(adapter)
-                torch.manual_seed(derived_seed(seed, finished, ranks.rank()))  # a continued run draws new numbers
-                groups = evaluated.sample(share, environments[name], vote, skip)
-                shown = tqdm(groups, name, len(share), unit="question", disable=not first)
-                _append(folder.trace_file(out, ranks.rank()), name, shown, grader or judge)
-            with ranks.together():
-                if first:
-                    folder.take_in_shards(out, done)
+        try:
+            for candidate in candidates:
+                name, adapter = candidate.name, candidate.adapter
+                missing = [question for question in questions if (name, question.id) not in done]
+                if not missing:
+                    continue
+                share, finished = missing[ranks.rank() :: ranks.count()], len(questions) - len(missing)
+                with ranks.together(ranks.BRIEFLY):
+                    evaluated.use(adapter)
+                    torch.manual_seed(derived_seed(seed, finished, ranks.rank()))  # new numbers if continued
+                    groups = evaluated.sample(share, environments[name], vote, skip)
+                    shown = tqdm(groups, name, len(share), unit="question", disable=not first)
+                    _append(folder.trace_file(out, ranks.rank()), name, shown, grader or judge)
+                with ranks.together():
+                    if first:
+                        folder.take_in_shards(out, done)
+        except BaseException:
+            if first and salvage:
+                salvage()
+            raise
         unasked = [*dict.fromkeys(problem for of_rank in ranks.gather(problems) for problem in of_rank)]
         with ranks.together():
             yield

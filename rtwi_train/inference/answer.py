@@ -1,19 +1,20 @@
 """What the vote makes of one question's traces."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 from PIL.Image import Image
 
 from rtwi_train.core.question import Question, lettered
 from rtwi_train.core.trace import Trace
 from rtwi_train.data.images import question_image
-from rtwi_train.grading import same_candidate
+from rtwi_train.metrics.cues import overlaps
 from rtwi_train.metrics.measures import Group
 from rtwi_train.rtwi.voting import VoteOptions, vote
 
 PLAIN_FIELDS = ("answer", "option", "share", "boxes", "box_images", "tokens", "tokens_saved", "tokens_discarded")
+SAME_PLACE_IOU = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,8 @@ class Answer:
         result = vote("rtwi", group.ballots, options)
         candidate = result.winner.candidate if result.winner else None
         option = lettered(question.options).get(candidate or "")
-        voters = [ballot for ballot in result.kept or group.ballots if candidate and ballot.candidate]
-        backers = [ballot.trace for ballot in voters if same_candidate(ballot.candidate, candidate)]
-        visits = Counter(crop for trace in backers for turn in trace.turns for crop in turn.crops)
-        crops = [crop for crop, _ in visits.most_common()]
+        winning = {spelling for spelling, answer in result.answers.items() if answer == result.answers[candidate]}
+        crops = _places([ballot.trace for ballot in result.log_weights if ballot.candidate in winning])
         return cls(
             answer=candidate if option else result.answer,
             option=option,
@@ -65,3 +64,18 @@ class Answer:
     def record(self) -> dict[str, object]:
         """As plain data, with a count in place of the traces."""
         return {name: getattr(self, name) for name in PLAIN_FIELDS} | {"traces": len(self.traces)}
+
+
+def _places(traces: list[Trace]) -> list[list[int]]:
+    """One crop for each place that the traces looked at, as its image's number and its box. Most traces first."""
+    visits = np.array([(trace.idx, *crop) for trace in traces for turn in trace.turns for crop in turn.crops], int)
+    visitors, images, boxes = np.split(visits.reshape(-1, 6), [1, 2], axis=1)
+    ious = overlaps(boxes, boxes) * (images == images.T)  # [visits, visits]
+    near = ious >= SAME_PLACE_IOU
+    # Of the crops of one place, the one that is most like the others stands for it.
+    ranking = [(len(np.unique(visitors[row])), iou[row].sum()) for row, iou in zip(near, ious, strict=True)]
+    chosen: list[int] = []
+    for visit in sorted(range(len(visits)), key=ranking.__getitem__, reverse=True):
+        if not near[visit, chosen].any():
+            chosen.append(visit)
+    return [visits[visit, 1:].tolist() for visit in chosen]

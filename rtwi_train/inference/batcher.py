@@ -3,6 +3,7 @@
 import logging
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 from rtwi_train.backends.base import Engine
 from rtwi_train.inference.answer import Answer
@@ -19,10 +20,10 @@ class Batcher:
 
     def __init__(self, reasoner: Reasoner) -> None:
         reasoner.model.use(reasoner.adapter)
-        self._model, self._vote = reasoner.model, reasoner.vote
-        self.sampler = self._model.sampler(reasoner.environment)
-        self._engine: Engine | None = None
+        self._model, self._vote, self._environment = reasoner.model, reasoner.vote, reasoner.environment
+        self.engine: Engine | None = None  # after a failure, there is none until a new one can be started
         self._waiting, self._thread = Queue(), ThreadPoolExecutor(1)
+        self._thread.submit(self._running_engine).result()
 
     def submit(self, prompt: Prompt) -> Future[Answer | None]:
         """The result is None if sampling fails. Cancelling the future stops the work, even in mid-turn."""
@@ -61,8 +62,7 @@ class Batcher:
             return job
 
         try:
-            self._engine = self._engine or self.sampler.new_engine(self.sampler.sampling, self.sampler.batch_size)
-            for job in self.sampler.play(self._engine, next_job):
+            for job in self.sampler.play(self._running_engine(), next_job):
                 traces = [episode.trace for episode in job.plan.episodes]
                 answer = None if job.abandoned() else Answer.of(job.prompt.question, traces, self._vote)
                 if (future := started.pop(job)).set_running_or_notify_cancel():
@@ -72,9 +72,16 @@ class Batcher:
             self._drop_engine()
             if not started:  # no engine could be made, and the question that asked for one must hear of it
                 next_job()
+        with suppress(Exception):  # the next question tries again, and logs why
+            self._running_engine()
         return Queue((future, job.prompt) for job, future in started.items())
 
+    def _running_engine(self) -> Engine:
+        if not self.engine:
+            self.sampler, self.engine = self._model.start(self._environment)
+        return self.engine
+
     def _drop_engine(self) -> None:
-        if self._engine:
-            self._engine.close()
-        self._engine = None
+        if self.engine:
+            self.engine.close()
+        self.engine = None

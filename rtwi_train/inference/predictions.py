@@ -1,13 +1,16 @@
 """The file of predictions, as JSON Lines or CSV. It is made from the traces in a folder beside it."""
 
+import calendar
 import csv
+import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rtwi_train.core.errors import InputError
-from rtwi_train.core.files import refuse_foreign, replacing, starts_like
+from rtwi_train.core.files import replacing
 from rtwi_train.core.question import Question
 from rtwi_train.core.trace_files import read_groups
 from rtwi_train.evaluation import folder
@@ -16,9 +19,11 @@ from rtwi_train.rtwi.voting import VoteOptions
 
 COLUMNS = ("id", "images", "question", *PLAIN_FIELDS, "traces")
 _CSV_HEADER = "\ufeff" + ",".join(COLUMNS) + "\r\n"  # without the byte order mark, Excel does not read UTF-8
-_STARTS = {".jsonl": '{"id": ', ".csv": _CSV_HEADER}
-# A spreadsheet runs a formula, and rewrites what looks like a date or a number: 3/4, 007, 1e5.
-_NOT_KEPT = re.compile(r"\s*[=+\-@'].*|[\t\r].*|\.?\d[\d.,:/%eE+ -]*", re.DOTALL)
+_DIGESTS = "output.sha256"  # in the run's folder: a line for each version of the file that the run wrote
+# A spreadsheet runs a formula, and rewrites what looks like a truth value, a number, a date or a time.
+_WORDS_IN_VALUES = "|".join([*calendar.month_name[1:], *calendar.month_abbr[1:], "sept", "am", "pm", "e", "t"])
+_VALUE = rf"(?=.*\d)(?:[\d\s.,:/%+()$€£¥₹-]|(?:{_WORDS_IN_VALUES})(?![a-z]))+"
+_NOT_KEPT = re.compile(rf"\s*[=+\-@'].*|[\t\r].*|true|false|{_VALUE}", re.DOTALL | re.IGNORECASE)
 _PLAIN_NUMBER = re.compile(r"(?=.{,15}$)-?(0|[1-9]\d*)(\.\d*[1-9])?", re.ASCII)
 
 
@@ -28,12 +33,13 @@ def run_folder(out: Path) -> Path:
 
 
 def check_output(out: Path) -> None:
-    """Refuse a name of no known format, and any file that an earlier run did not write."""
-    if not (start := _STARTS.get(out.suffix.lower())):
-        raise InputError(f"{out}: the name must end in {' or '.join(_STARTS)}")
+    """Refuse a name of no known format, and any file that is not as an earlier run wrote it."""
+    if out.suffix.lower() not in (".jsonl", ".csv"):
+        raise InputError(f"{out}: the name must end in .jsonl or .csv")
     folder.check_folder(run_folder(out))
-    has_run = bool(folder.read_manifest(run_folder(out)))
-    refuse_foreign(out, lambda path: has_run and starts_like(path, re.escape(start.encode())))
+    digests = run_folder(out) / _DIGESTS
+    if os.path.lexists(out) and not (out.is_file() and digests.exists() and _digest(out) in digests.read_text()):
+        raise InputError(f"{out} was edited, or this command did not write it; move it, and run the command again")
 
 
 def stored_answers(out: Path, questions: Sequence[Question], vote: VoteOptions) -> Iterator[Answer]:
@@ -56,6 +62,14 @@ def write_predictions(out: Path, questions: Sequence[Question], answers: Iterabl
             csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row.values()) for row in ordered)
         else:
             file.writelines(json.dumps(row) + "\n" for row in ordered)
+        file.flush()
+        # Before the file takes its name, so that a kill in between leaves one that is known.
+        with (run_folder(out) / _DIGESTS).open("a") as digests:
+            print(_digest(Path(file.name)), file=digests)
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _row(answer: Answer) -> dict[str, object]:

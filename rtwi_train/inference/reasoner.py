@@ -5,17 +5,19 @@ from dataclasses import fields, replace
 from pathlib import Path
 from string import ascii_uppercase
 
+import torch
 from tqdm import tqdm
 
 from rtwi_train.backends import ranks
-from rtwi_train.core.errors import InputError
-from rtwi_train.core.options import refuse_unused
+from rtwi_train.core.errors import InputError, handling_sigterm
+from rtwi_train.core.options import Option, Seed, refuse_unused
 from rtwi_train.core.question import Question
 from rtwi_train.core.sampling import PAPER_BUDGET, SamplerOptions, Sampling
 from rtwi_train.core.settings import Settings, overridden
 from rtwi_train.data import Origin, load_questions
 from rtwi_train.data.images import ImageInput, as_source, question_image
 from rtwi_train.data.sources import DataSource
+from rtwi_train.evaluation.folder import recover
 from rtwi_train.evaluation.model import EvaluatedModel
 from rtwi_train.evaluation.run import Candidate, sampled
 from rtwi_train.inference.answer import Answer
@@ -28,7 +30,7 @@ class Reasoner:
 
     def __init__(self, model: str | Path | None = None, adapter: str | Path | None = None, **options: object) -> None:
         known = {item.name for kind in (VoteOptions, SamplerOptions, Settings, Sampling) for item in fields(kind)}
-        known -= {"overrides", "cisc_temperature", "deepconf_keep", "deepconf_window"}
+        known = known - {"overrides", "cisc_temperature", "deepconf_keep", "deepconf_window"} | {"seed"}
         if unknown := sorted(options.keys() - known):
             raise InputError(f"unknown option {unknown[0]}; the options are {', '.join(sorted(known))}")
         self.vote = overridden(VoteOptions("online", PAPER_BUDGET), options)
@@ -36,6 +38,11 @@ class Reasoner:
         self._options = overridden(SamplerOptions(overrides=options), options)
         if self.vote.mode == "offline":
             refuse_unused(self._options, ["wave"], "mode online")
+            refuse_unused(self.vote, ["warmup", "consensus"], "mode online")
+        self._seed = Option("seed", Seed, 0, {}).checked(options.get("seed") or 0)
+        if options.get("seed") is not None:
+            torch.manual_seed(self._seed)
+        ranks.join()
         self.model = EvaluatedModel(str(model) if model else None, [str(adapter)] if adapter else [], self._options)
         self.environment = self.model.environment(self.adapter)
 
@@ -61,18 +68,23 @@ class Reasoner:
         self.predict(questions, out, origin=Origin.of(data, columns))
         return _in_order(questions, stored_answers(Path(out), questions, self.vote))
 
-    def predict(
-        self, questions: Sequence[Question], out: str | Path, seed: int = 0, origin: Origin | None = None
-    ) -> None:
+    def predict(self, questions: Sequence[Question], out: str | Path, origin: Origin | None = None) -> None:
         """Write the answers to a .jsonl or .csv file. Called again, it samples only what is missing.
 
-        Ranks share out the questions, so all must call it. If some cannot be asked, it fails after writing the rest.
+        Ranks share out the questions, so all must call it. Before it fails, it writes the rows that it has.
         """
         check_output(out := Path(out))
         models, folder = [Candidate("predictions", self.adapter)], run_folder(out)
-        with sampled(self.model, models, questions, folder, self.vote, self._options, seed, origin=origin):
-            if ranks.rank() == 0:
+
+        def write() -> None:
+            with handling_sigterm(ignore=True):  # a launcher sends it as soon as any rank has exited
+                recover(folder)
                 write_predictions(out, questions, stored_answers(out, questions, self.vote))
+
+        run = self.model, models, questions, folder, self.vote, self._options, self._seed
+        with handling_sigterm(), sampled(*run, origin=origin, salvage=write):
+            if ranks.rank() == 0:
+                write()
 
     def _answers(self, questions: Sequence[Question]) -> list[Answer]:
         self.model.family.check_questions(questions)

@@ -38,7 +38,7 @@ class ChatServer:
         """Without a key, it answers only under loopback names, which no other site's page can have."""
         routes = [
             Route("/", lambda _: FileResponse(Path(__file__).with_name("page.html"))),
-            Route("/health", lambda _: Response()),
+            Route("/health", lambda _: Response(status_code=200 if self.batcher.engine else 503)),
             Route("/v1/models", self._models),
             Route("/v1/chat/completions", self, methods=["POST"]),
         ]

@@ -1,6 +1,7 @@
 """What all traces of a run have in common, and how a question becomes a prompt."""
 
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -29,6 +30,7 @@ class Environment:
     toolbox: Toolbox
     dialogue: Dialogue = field(default_factory=Dialogue)
     control: str | None = None  # one of CONTROLS
+    cache_tokens: int | None = None  # the engine's, if traces are to end where its cache does
 
     @classmethod
     def load(
@@ -59,6 +61,11 @@ class Environment:
             family.observation([family.blank_picture()], settings.after_results)  # raises if it cannot be shown
         return cls(family, settings, toolbox, dialogue_for(settings))
 
+    @property
+    def context_length(self) -> int:
+        """The most tokens that a trace may have, with its prompt."""
+        return min(self.family.context_length, self.cache_tokens or self.family.context_length)
+
     def open_image(self, question: Question, index: int = 0) -> "SourceImage | None":
         """One of the question's images; None if it has none."""
         return SourceImage(self, question_image(question, index)) if question.images else None
@@ -81,10 +88,15 @@ class Environment:
         overviews = (source.overview for source in sources)
         contents = [part.text if part else next(overviews) for _, parts in turns for part in parts]
         tokens = self.family.fill(template, contents)
-        if len(tokens) >= self.family.context_length:
+        limit = f"the model reads {self.context_length:,}"
+        if self.context_length < self.family.context_length:
+            limit = f"the cache holds {self.context_length:,} tokens (cache_gb sets its size)"
+            if len(tokens) < self.context_length < len(tokens) + self.settings.max_completion_length:
+                warnings.warn(f"{limit}, so a longer trace ends as token_limit", stacklevel=1)
+        if len(tokens) >= self.context_length:
             raise InputError(
-                f"question {question.id!r}: its prompt has {len(tokens):,} tokens, and the model reads "
-                f"{self.family.context_length:,}. Shorten it or lower max_pixels"
+                f"question {question.id!r}: its prompt has {len(tokens):,} tokens, and {limit}. "
+                "Shorten it or lower max_pixels"
             )
         return Prompt(self, question, tokens, sources)
 

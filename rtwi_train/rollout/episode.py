@@ -112,7 +112,7 @@ class Episode(Transcript):
     @property
     def _room(self) -> int:
         """How many more tokens the suffix may take."""
-        in_context = self._environment.family.context_length - len(self.prompt)
+        in_context = self._environment.context_length - len(self.prompt)
         return min(self._environment.settings.max_completion_length, in_context) - len(self.suffix)
 
     def _answer(self, reply: str) -> None:

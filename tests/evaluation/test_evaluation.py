@@ -26,6 +26,7 @@ from rtwi_train.cli import main
 from rtwi_train.core.sampling import SamplerOptions
 from rtwi_train.core.trace_files import read_groups, read_traces, write_traces
 from rtwi_train.data import load_questions
+from rtwi_train.data.fingerprints import questions_digest
 from rtwi_train.data.images import question_image
 from rtwi_train.evaluation.export import export_mixed
 from rtwi_train.evaluation.model import EvaluatedModel
@@ -369,10 +370,12 @@ def test_a_new_revision_on_the_hub_is_refused(command, learner, capsys, monkeypa
     assert f"revision was '{'a' * 40}' and is now '{'d' * 40}'" in refusal(command, capsys)
 
 
-def test_a_folder_of_an_earlier_release_goes_on(command, capsys):
+def test_a_folder_of_an_earlier_release_goes_on(command, learner, capsys):
     """Its run.json had one digest for all questions, none of the configuration, and at first no cycles."""
     main(command := [*command, "--budget", "1"])
     manifest, lines = json.loads(Path("out/run.json").read_text()), TRACES.read_text().splitlines(keepends=True)
+    assert "questions" not in manifest["shared"]  # it would read every image a second time
+    manifest["shared"]["questions"] = questions_digest(load_questions(learner / "questions.jsonl"))
     del manifest["questions"], manifest["shared"]["configuration"], manifest["models"]["base"]["max_cycles"]
     Path("out/run.json").write_text(json.dumps(manifest))
     TRACES.write_text(lines[0])

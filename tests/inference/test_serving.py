@@ -15,6 +15,7 @@ import httpx
 import numpy as np
 import openai
 import pytest
+import torch
 import uvicorn
 from PIL import ExifTags, Image
 from playwright.sync_api import expect, sync_playwright
@@ -22,6 +23,7 @@ from playwright.sync_api import expect, sync_playwright
 import tiny
 from rtwi_train import InputError, Reasoner
 from rtwi_train.backends.base import Request
+from rtwi_train.backends.shared_prefix.cache import bytes_a_token
 from rtwi_train.backends.shared_prefix.engine import SharedPrefixEngine
 from rtwi_train.cli import main
 from rtwi_train.models.loading import load_family
@@ -191,6 +193,39 @@ def test_a_failure_in_the_batch_reaches_only_the_request_that_caused_it(client, 
         assert good.result().rtwi["traces"] == 4
     with pytest.raises(openai.APIError, match="log says why"):
         list(client.chat.completions.create(**asking(text="bad"), stream=True))
+
+
+@pytest.mark.filterwarnings("ignore:the cache holds")
+def test_a_prompt_that_the_cache_cannot_hold_is_told_so_and_disturbs_nobody(learner, capsys):
+    gigabytes = 512 * bytes_a_token(load_family(str(learner / "model")).config, torch.float32) / 0.8e9
+    with (
+        serving(learner, "--cache-gb", str(gigabytes)) as client,
+        mock.patch.object(SharedPrefixEngine, "close") as close,
+    ):
+        for stream in (False, True):
+            with pytest.raises(openai.BadRequestError, match=r"its prompt has .* the cache holds"):
+                client.chat.completions.create(**asking(text="Why? " * 600), stream=stream)
+        assert client.chat.completions.create(**asking()).rtwi["traces"] == 4 and not close.called
+    with mock.patch("uvicorn.Server"), pytest.raises(SystemExit):
+        main(["serve", "--model", str(learner / "model"), "--port", "0", "--cache-gb", "1e-9"])
+    assert "raise cache_gb" in capsys.readouterr().err
+
+
+def test_health_fails_while_no_engine_can_be_started(client):
+    def health():
+        return httpx.get(str(client.base_url).replace("v1/", "health")).status_code
+
+    assert health() == 200
+    with mock.patch.object(SharedPrefixEngine, "collect", side_effect=RuntimeError):
+        with pytest.raises(openai.InternalServerError):
+            client.chat.completions.create(**asking())
+        assert health() == 200
+        with mock.patch.object(SharedPrefixEngine, "__init__", side_effect=RuntimeError):
+            for _ in range(2):
+                with pytest.raises(openai.InternalServerError):
+                    client.chat.completions.create(**asking())
+                assert health() == 503
+    assert client.chat.completions.create(**asking()).rtwi["traces"] == 4 and health() == 200
 
 
 def test_no_address_is_fetched_and_no_path_is_read(client, tmp_path):

@@ -245,6 +245,7 @@ def test_a_built_in_task_gives_arms_one_cold_start(task, shared_seed, cold_start
     assert [line.split()[:4] for line in lines[:2]] == [["arm", arm, "seed", "7"] for arm in ("cold-start", "none")]
     assert json.loads((tmp_path / "seed-7/none/training.json").read_text())[-1]["step"] == 1
     main([*shared, "--arms", "cold-start", "--seeds", "8"])
-    tests = [json.loads(path.read_text())["shared"] for path in sorted(tmp_path.glob("seed-*/*/eval/run.json"))]
+    manifests = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("seed-*/*/eval/run.json"))]
+    tests = [manifest["shared"] | {"questions": manifest["questions"]} for manifest in manifests]
     assert tests[0] == tests[1] and tests[1]["questions"] != tests[2]["questions"]
     assert len({test["weights"] for test in tests}) == cold_starts

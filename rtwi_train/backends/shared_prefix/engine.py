@@ -70,6 +70,8 @@ class SharedPrefixEngine:
         longest = (backend.family.context_length + 256) * bytes_a_token(config, dtype) + 2 * bytes_a_state(config)
         max_bytes = min(backend.claim_memory(), 2 * batch_size * longest)
         self._cache = PagedCache(config, dtype, backend.device, max_bytes, batch_size)
+        # The prompt's last page may be almost empty, and a burst needs room to its end.
+        self.cache_tokens: int | None = max((self._cache.capacity - 1) * self._cache.page_tokens - BURST, 0)
         self._decoder = Decoder(backend, self._cache, self._chooser)
         self._rows: dict[Transcript, Row] = {}  # oldest first
         self._prompts: dict[Segment, CachedTokens] = {}

@@ -40,6 +40,8 @@ class _Turn:
 class VLLMEngine:
     """An `Engine` with a thread for each running turn."""
 
+    cache_tokens: int | None = None
+
     def __init__(self, server: VLLMServer, sampling: Sampling, batch_size: int) -> None:
         self._server, self._batch_size, family = server, batch_size, server.family
         self._parameters = {
