@@ -15,5 +15,5 @@ run sft sft "$configs/sft.yaml"
 run gold train "$configs/grpo.yaml" --shaping none
 run unlabelled train "$configs/unlabelled.yaml"
 run majority train "$configs/unlabelled.yaml" --vote_method majority --zoom_reasoning_weight 0 --zoom_leap_weight 0
-rtwi eval --adapter $runs/{sft,gold,unlabelled,majority} --out $runs/eval \
+rtwi eval --adapter $runs/{sft,unlabelled,gold,majority} --out $runs/eval \
     --data signs:split=test,count=150,backgrounds=photos --budget 4 --dtype bfloat16
