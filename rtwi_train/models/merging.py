@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 from peft.tuners.lora import LoraLayer
+from torch import nn
 
 from rtwi_train.core.errors import InputError
 from rtwi_train.core.files import publish
@@ -29,6 +30,8 @@ def merge(adapter: str, model: str | None, out: Path, dtype: str) -> float:
     merged = adapted.merge_and_unload(safe_merge=True)
     weights = (layer.get_base_layer().weight for layer in layers)
     rounding = sum(float((weight - weight.bfloat16()).square().sum()) for weight in weights)
+    if merged.config.model_type == "qwen3_vl_moe":
+        _transpose_experts(merged)
     out.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".merging-", dir=out) as draft:
         merged.to(getattr(torch, dtype)).save_pretrained(draft)
@@ -39,6 +42,13 @@ def merge(adapter: str, model: str | None, out: Path, dtype: str) -> float:
         for path in sorted(Path(draft).iterdir(), key=lambda path: path.name == "config.json"):
             publish(path, out / path.name)  # the config goes last: without it, nothing loads half a model
     return (rounding / change) ** 0.5 if change else 0.0
+
+
+def _transpose_experts(model: nn.Module) -> None:
+    """Back to the layout of Qwen's files, which vLLM expects. transformers turns them on loading, but not on saving."""
+    for name, weight in model.named_parameters():
+        if ".experts." in name and weight.size(1) != weight.size(2):  # it leaves square ones alone
+            weight.data = weight.data.mT.contiguous()
 
 
 def _refuse_contents(out: Path) -> None:

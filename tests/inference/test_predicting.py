@@ -85,7 +85,9 @@ def test_predictions_are_the_votes_of_their_traces_and_continue_after_a_kill(com
     ("stop", "error"),
     [(None, RuntimeError), (signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)],
 )
-def test_a_run_that_stops_writes_the_finished_rows_of_all_ranks(command, monkeypatch, stop, error):
+def test_a_run_that_stops_writes_the_finished_rows_of_all_ranks(command, monkeypatch, request, stop, error):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     command += ["--out", "out.jsonl"]
     write, finished, handler = run.write_traces, [], signal.getsignal(signal.SIGTERM)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from trl.chat_template_utils import qwen3_5_nothink_chat_template, qwen3_5_think_chat_template
 
@@ -96,3 +97,14 @@ def test_a_cold_start_keeps_its_thinking_on_a_server_and_when_merged(folders, tm
     logits = AutoModelForImageTextToText.from_pretrained(merged)(ids).logits
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
     assert all(trace.thinking for trace in Reasoner(merged, budget=2).ask(tiny.noise(64, 64), "What?").traces)
+
+
+@pytest.mark.slow
+def test_merged_experts_have_the_layout_of_qwens_files(folders, tmp_path):
+    trainer = tiny.scripted_trainer(folders["qwen_moe"], tmp_path / "adapter")
+    trainer.save_model()
+    merge(str(tmp_path / "adapter"), None, merged := tmp_path / "merged", "float32")
+    saved, loaded = load_file(merged / "model.safetensors"), AutoModelForImageTextToText.from_pretrained(merged)
+    name = next(name for name in saved if name.endswith("experts.down_proj"))
+    assert saved[name].shape[1] == tiny.EXPERTS["moe_intermediate_size"] != saved[name].shape[2]
+    assert loaded.get_parameter(name).equal(trainer.model.get_base_model().get_parameter(name))

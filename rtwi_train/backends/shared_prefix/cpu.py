@@ -13,6 +13,7 @@ from trl.kernels import chunked_logprob
 
 BLOCK_TOKENS = 1024  # whose activations in the MLP fit in the CPU's cache
 SCAN_TOKENS = 512  # of all runs together, in one call of the recurrent layers' kernel
+GPU_SCAN_TOKENS = 2048  # of each run
 LOGIT_TILE_TOKENS = 128
 PAGE_TOKENS = 128  # attention here reads whole pages
 MERGED_ROWS, PANEL_WIDTH = 256, 32
@@ -44,7 +45,7 @@ def convolve(runs: Tensor, kernel: Tensor) -> Tensor:
 
 def scan_tokens(batch: Tensor) -> int:
     """Of each run in [runs, tokens, channels]. In torch, the kernel's backward pass is quadratic in this."""
-    return max(SCAN_TOKENS // len(batch) // 64, 1) * 64 if is_tuned(batch.device) else batch.size(1)
+    return max(SCAN_TOKENS // len(batch) // 64, 1) * 64 if is_tuned(batch.device) else GPU_SCAN_TOKENS
 
 
 def small_logit_tiles(device: torch.device) -> AbstractContextManager[object]:

@@ -150,12 +150,12 @@ class Decoder:
     @contextmanager
     def _keeping_states(self, burst: Burst) -> Iterator[None]:
         slots = torch.tensor([NO_SLOT, *{own.state_slot for _, own in burst.rows}], device=self._cache.device)
-        kept = [(pool, pool[slots]) for pool in self._cache.state_pools]
+        kept = [(pool, pool[slots].cpu()) for pool in self._cache.state_pools]  # gigabytes, outside the budget
         try:
             yield
         finally:
             for pool, states in kept:
-                pool[slots] = states
+                pool[slots] = states.to(pool.device)
 
     def _give_up(self, mode: Mode, error: Exception) -> None:
         if mode == REFERENCE or isinstance(error, torch.OutOfMemoryError):

@@ -13,6 +13,7 @@ from tempfile import NamedTemporaryFile
 
 import torch
 
+from rtwi_train.backends.shared_prefix.recurrence import recurrent_layers
 from rtwi_train.backends.vllm import watchdog
 from rtwi_train.backends.vllm.command import MAX_MODEL_LENGTH, free_port, serve_command
 from rtwi_train.backends.vllm.server import KEY_VARIABLE, VLLMServer, check_family
@@ -37,6 +38,8 @@ class ColocatedServer(VLLMServer):
         model, key, port = family.config.name_or_path, secrets.token_hex(16), free_port()
         fitted = ["--max-model-len", str(min(MAX_MODEL_LENGTH, family.context_length))]
         fitted += ["--max-lora-rank", str(next((limit for limit in LORA_RANKS if limit >= lora_rank), lora_rank))]
+        if recurrent_layers(family.config):  # vLLM does not start unless the states of so many sequences fit
+            fitted += ["--max-num-seqs", "128"]
         variables = {name: value for name, value in os.environ.items() if not _LAUNCHERS_VARIABLE.fullmatch(name)}
         variables |= {KEY_VARIABLE: key, "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
         if device.type == "cuda":

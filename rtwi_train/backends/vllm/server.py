@@ -74,6 +74,7 @@ class VLLMServer:
             raise self.unfit("was started without --enable-lora")
         if self._config["parallel_config"]["data_parallel_size"] > 1:
             raise self.unfit("has data-parallel replicas, and only one would get the adapter; start separate servers")
+        layers = set()
         for name in tensor_names:
             supported = _SUPPORTED_LORA.fullmatch(name)
             if not supported or (lora.get("target_modules") and supported[1] not in lora["target_modules"]):
@@ -81,6 +82,9 @@ class VLLMServer:
                     f"the vLLM server would ignore part of {label}, such as {name}. It takes plain LoRA on the "
                     "language model's layers. Sample without vLLM, or serve the result of `rtwi merge`"
                 )
+            layers.add(supported[1])
+        if "in_proj_z" in layers and "in_proj_qkv" not in layers:
+            raise InputError(f"vLLM cannot load {label}, which has LoRA on in_proj_z but not on in_proj_qkv")
         for option in ("rank_pattern", "alpha_pattern", "alora_invocation_tokens", "layer_replication"):
             if getattr(config, option, None):
                 raise InputError(f"the vLLM server would ignore the {option} of {label}")
