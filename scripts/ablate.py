@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ablation.arms import ARMS, full_name, read_arm
+from ablation.arms import ARMS, read_arm
 from rtwi_train.cli.options import DATA_HELP, positive
 from rtwi_train.core.errors import InputError
 from rtwi_train.data import BUILT_IN
@@ -19,7 +19,7 @@ from rtwi_train.data import BUILT_IN
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     arms = f"of {', '.join(ARMS)} (default: all); or a variant, as unlabelled,labelled=0.05"
-    parser.add_argument("--arms", nargs="+", type=full_name, default=[*ARMS], metavar="NAME", help=arms)
+    parser.add_argument("--arms", nargs="+", default=[*ARMS], metavar="NAME", help=arms)
     parser.add_argument("--seeds", nargs="+", type=seed, default=[0, 1, 2, 3, 4], metavar="N", help="default: 0 to 4")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--task", choices=[*BUILT_IN, "choice2"], help="on a tiny model (default: signs)")

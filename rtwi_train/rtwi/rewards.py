@@ -15,7 +15,6 @@ from rtwi_train.rtwi.zoom_terms import Evidence
 
 Term = Callable[[list[Trace]], Sequence[float]]
 
-DEFAULT_SHAPING = "zoom"
 SHAPINGS = ("zoom", *TRACE_SHAPINGS, "none")
 # These pay only the turns that call a tool. Every other term pays the whole trace.
 ZOOM_WEIGHTS = {"zoom_value": 2.0, "zoom_vote": 1.0, "zoom_reasoning": 1.0, "zoom_leap": 0.25, "zoom_box": 0.0}
@@ -27,7 +26,7 @@ UNLABELLED_TERMS = ("zoom_vote", "zoom_reasoning", "zoom_leap")
 @dataclass(frozen=True)
 class Reward:
     weights: Mapping[str, float] = field(default_factory=lambda: DEFAULT_WEIGHTS)  # for every term, by name
-    shaping: str = DEFAULT_SHAPING
+    shaping: str = "agreement"
     k: int = 16
     user_terms: Mapping[str, Term] = field(default_factory=dict)
     divide_by_deviation: bool = False

@@ -21,7 +21,7 @@ from rtwi_train.core.settings import DTYPES, Settings
 from rtwi_train.grading.graders import GRADER_HELP
 from rtwi_train.grading.judge import NO_JUDGE
 from rtwi_train.models.loading import has_fast_bfloat16
-from rtwi_train.rtwi.rewards import DEFAULT_SHAPING, DEFAULT_WEIGHTS, SHAPINGS, UNLABELLED_TERMS
+from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS, SHAPINGS, UNLABELLED_TERMS
 from rtwi_train.rtwi.shaping import Scores
 from rtwi_train.training import inherited
 
@@ -198,7 +198,9 @@ class RTWIConfig(RunOptions, GRPOConfig):
 
     MAIN: ClassVar = (*RunOptions.MAIN, "num_generations", "max_tokens_per_pass", "judge_url", "eval_data")
 
-    shaping: str | None = option(None, "How reliability is paid. Default: zoom; none is plain GRPO.", choices=SHAPINGS)
+    shaping: str | None = option(
+        None, "Default: agreement, or if unlabelled zoom. none is plain GRPO.", choices=SHAPINGS
+    )
     correctness_weight: float = option(DEFAULT_WEIGHTS["correctness"], "The reward for a right answer.")
     mining_weight: float = option(DEFAULT_WEIGHTS["mining"], "The weight of the mining stage's reliability.")
     reasoning_weight: float = option(DEFAULT_WEIGHTS["reasoning"], "The weight of the reasoning stage's reliability.")
@@ -273,7 +275,6 @@ class RTWIConfig(RunOptions, GRPOConfig):
                 raise InputError(f"{name} is not supported: sampling a truncated distribution biases the gradient")
         super()._check_combinations()
         self._check_vllm()
-        self._choose_shaping()
         self._check_rewards()
         for is_met, need, names in (
             (self.eval_data, "eval_data", [*inherited.EVALUATION, "eval_columns", "eval_limit", "eval_budget"]),
@@ -313,22 +314,14 @@ class RTWIConfig(RunOptions, GRPOConfig):
     def _has_kl(self) -> bool:
         return self.unlabelled if self.beta is None else self.beta > 0
 
-    def _choose_shaping(self) -> None:
-        """An option that only the agreement terms read asks for them."""
-        defaults = options_of(type(self))
-        if any(
-            getattr(self, name) != defaults[name].default for name in [*_weights_of(Scores._fields), "reliability_k"]
-        ):
-            self.shaping = self.shaping or "agreement"
-        self.shaping = self.shaping or (DEFAULT_SHAPING if self.importance_sampling_level == "token" else "none")
+    def _check_rewards(self) -> None:
+        self.shaping = self.shaping or ("zoom" if self.unlabelled else "agreement")
         by_turn = self.shaping == "zoom" or self.unlabelled or self.zoom_box_weight
         if by_turn and self.importance_sampling_level != "token":
             raise InputError(
                 "importance_sampling_level sequence would give every token its trace's mean advantage, "
                 "so it cannot go with shaping: zoom, zoom_box_weight or unlabelled"
             )
-
-    def _check_rewards(self) -> None:
         for_unlabelled = ["labelled_share", "vote_method", "stop_on_collapse", *_weights_of(UNLABELLED_TERMS)]
         for is_met, need, names in (
             (self.unlabelled, "unlabelled: true", for_unlabelled),

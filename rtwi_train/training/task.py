@@ -21,7 +21,7 @@ from rtwi_train.grading.judge import NO_JUDGE, judge_for
 from rtwi_train.rollout.environment import Environment
 from rtwi_train.rollout.episode import Episode, Group
 from rtwi_train.rollout.sampler import Sampler, paper_sampling
-from rtwi_train.rtwi.rewards import DEFAULT_SHAPING, DEFAULT_WEIGHTS, LABELLED_TERMS, Reward, Term
+from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS, LABELLED_TERMS, Reward, Term
 from rtwi_train.training.config import RTWIConfig
 from rtwi_train.training.preparing import training_questions
 from rtwi_train.training.reward_funcs import RewardFuncs
@@ -69,7 +69,7 @@ class Task:
         if not self._labelled:
             for_answers = [
                 "labelled_share",
-                *["shaping"] * (args.shaping != DEFAULT_SHAPING),
+                *["shaping"] * (args.shaping != "zoom"),
                 *(f"{name}_weight" for name in LABELLED_TERMS),
             ]
             refuse_unused(args, for_answers, "rows with an answer")

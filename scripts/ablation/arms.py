@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 from rtwi_train.core.errors import InputError
-from rtwi_train.rtwi.rewards import DEFAULT_SHAPING, DEFAULT_WEIGHTS
+from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS
 from rtwi_train.rtwi.shaping import Scores
 
 COLD_START, BASELINE, UNLABELLED = "cold-start", "none", "unlabelled"
-DEFAULT = "default"  # another name for the arm of the default shaping
 
 ARMS: dict[str, dict[str, str]] = {
     COLD_START: {},  # is evaluated without training
     BASELINE: {"shaping": "none"},
+    "default": {"shaping": "agreement"},
     "zoom": {"shaping": "zoom"},
     "zoom-shuffled": {"shaping": "zoom", "shuffle_reliability": "true"},
     "oracle": {"shaping": "none", "zoom_box_weight": "2"},
@@ -21,7 +21,7 @@ ARMS: dict[str, dict[str, str]] = {
         **{"zoom_reasoning_weight": "0", "zoom_leap_weight": "0"},
     },
     "unlabelled-shuffled": {"unlabelled": "true", "shuffle_reliability": "true"},
-    **{shaping: {"shaping": shaping} for shaping in ("agreement", "shuffled", "bonus")},
+    **{shaping: {"shaping": shaping} for shaping in ("shuffled", "bonus")},
     **{
         term: {"shaping": "agreement", **{f"{other}_weight": "0" for other in Scores._fields if other != term}}
         for term in Scores._fields
@@ -29,8 +29,8 @@ ARMS: dict[str, dict[str, str]] = {
 }
 # What an arm is compared with, beside plain GRPO.
 CONTROLS = {
-    "zoom": ["zoom-shuffled", "agreement"],
-    "agreement": ["shuffled"],
+    "zoom": ["zoom-shuffled", "default"],
+    "default": ["shuffled"],
     UNLABELLED: [COLD_START, "unlabelled-majority", "unlabelled-shuffled"],
 }
 # An arm may change only these, so that every arm has the same model, questions and budget.
@@ -72,12 +72,6 @@ def _fraction(arm: str, text: str) -> float:
     raise InputError(f"arm {arm!r}: labelled must be a fraction between 0 and 1, such as 0.05")
 
 
-def full_name(arm: str) -> str:
-    """Results are stored under this name, so that they keep their meaning if the default changes."""
-    name, comma, changes = arm.partition(",")
-    return f"{DEFAULT_SHAPING if name == DEFAULT else name}{comma}{changes}"
-
-
 def comparisons(arm: str) -> list[str]:
     """Plain GRPO on the rows whose answers the arm has, or on all if it has none; then its controls."""
     name, comma, changes = arm.partition(",")
@@ -87,4 +81,4 @@ def comparisons(arm: str) -> list[str]:
 
 
 def in_order(arms: set[str]) -> list[str]:
-    return sorted(arms, key=lambda arm: ([*ARMS, DEFAULT].index(arm.partition(",")[0]), arm))
+    return sorted(arms, key=lambda arm: ([*ARMS].index(arm.partition(",")[0]), arm))

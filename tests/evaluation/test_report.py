@@ -366,7 +366,7 @@ def test_a_training_folder_shows_any_logged_figure_and_old_and_unlabelled_groups
 @pytest.mark.parametrize(("credits", "divisor"), [((1, 0), "0.707"), ((1, 1), None)])
 def test_the_calls_pay_is_divided_by_the_deviation_of_the_answers(report, tmp_path, credits, divisor):
     group = [make_trace([0.1], [0.1 + n], idx=n, answer="BA"[credit]) for n, credit in enumerate(credits)]
-    Reward(slope=0.25, divide_by_deviation=True).assign(group)
+    Reward(shaping="zoom", slope=0.25, divide_by_deviation=True).assign(group)
     assert group[0].zoom_reward != group[0].reward
     save_traces(tmp_path / "traces/step-000000.jsonl", group)
     rows = {row[0]: row[2:] for row in cells(report(tmp_path).locator(".pay").first)}

@@ -16,6 +16,7 @@ from rtwi_train.cli import main
 from rtwi_train.core.config_files import read_config
 from rtwi_train.data import load_questions
 from rtwi_train.data.benchmarks import BENCHMARKS
+from rtwi_train.data.withholding import withhold_answers
 from rtwi_train.training.parsing import parse_config
 
 TRAINING = sorted(
@@ -52,7 +53,7 @@ def test_every_training_config_names_data_that_can_be_read_and_no_judge(path, tm
     tiny.write_questions(Path("photos/questions.jsonl"), tiny.questions(2))
     written = values_of(path)
     for source in filter(None, [written["data"], written.get("eval_data")]):
-        assert source in BENCHMARKS or load_questions(source)
+        assert source in BENCHMARKS or load_questions(source, unlabelled=written.get("unlabelled", False))
     assert not {"judge_url", "judge_model"} & written.keys()
 
 
@@ -60,7 +61,8 @@ def test_every_training_config_names_data_that_can_be_read_and_no_judge(path, tm
 @pytest.mark.parametrize("path", TRAINING, ids=label)
 def test_every_training_config_runs_a_step_with_a_tiny_model_of_its_family(path, project, folders, judge_server):
     written, model = values_of(path), stand_in_for(path, folders)
-    tiny.write_questions(Path("questions.jsonl"), tiny.questions(8))
+    labelled = 0 if written.get("unlabelled") else 1
+    tiny.write_questions(Path("questions.jsonl"), withhold_answers(tiny.questions(8), labelled))
     own = ["model_name_or_path", model, "data", "questions.jsonl", "max_steps", "1", "warmup_steps", "0", *SMALL]
     if "adapter" in written:
         tiny.scripted_trainer(model, "start").save_model()

@@ -45,7 +45,9 @@ def test_with_an_answer_a_lucky_guess_pays_its_zoom_less():
 
 def test_scaled_rewards_leave_a_faint_slope_faint():
     group = [make_trace([1.0], [0.1]), make_trace([1.0], [1.0])]
-    assert paid(group, Reward(slope=0.01, divide_by_deviation=True)) == [[pytest.approx(x), 0] for x in (0.02, -0.02)]
+    assert paid(group, Reward(shaping="zoom", slope=0.01, divide_by_deviation=True)) == [
+        [pytest.approx(x), 0] for x in (0.02, -0.02)
+    ]
 
 
 def test_two_spellings_support_each_other():

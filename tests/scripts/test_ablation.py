@@ -39,13 +39,13 @@ def test_differences_are_paired_by_seed():
         names = ("pass@1", "majority", "rtwi")
         return {seed: dict.fromkeys(names, right) | dict.fromkeys(AUROCS) for seed, right in by_seed.items()}
 
-    results = {"none": arm({0: 0.5, 1: 0.7, 2: 0.0}), "agreement": arm({1: 0.81, 0: 0.59}), "shuffled": arm({1: 1.0})}
+    results = {"none": arm({0: 0.5, 1: 0.7, 2: 0.0}), "default": arm({1: 0.81, 0: 0.59}), "shuffled": arm({1: 1.0})}
     header, *rows = difference_rows(results)
     table = {row[0]: dict(zip(header, row, strict=True)) for row in rows}
-    assert list(table) == ["agreement - none", "agreement - shuffled", "shuffled - none"]
-    assert table["agreement - none"]["rtwi"] == "+10.0 [-2.7, +22.7]"
-    assert table["agreement - none"]["rtwi errors cut"] == "+25.0 [-6.8, +56.8]"
-    assert [table["agreement - shuffled"][name] for name in ("rtwi", "rtwi errors cut", "auroc_leap")] == [
+    assert list(table) == ["default - none", "default - shuffled", "shuffled - none"]
+    assert table["default - none"]["rtwi"] == "+10.0 [-2.7, +22.7]"
+    assert table["default - none"]["rtwi errors cut"] == "+25.0 [-6.8, +56.8]"
+    assert [table["default - shuffled"][name] for name in ("rtwi", "rtwi errors cut", "auroc_leap")] == [
         "-19.0",
         "-",
         "-",
@@ -78,15 +78,15 @@ def test_curves_average_the_seeds_that_have_a_value():
 @pytest.mark.slow
 def test_arms_differ_in_their_reward_alone(tmp_path):
     signs = experiment.Experiment(tmp_path, experiment.TASKS["signs"])
-    default = signs.checked_config("agreement").to_dict()
+    default = signs.checked_config("default").to_dict()
     changes = {
         arm: {name: value for name, value in signs.checked_config(arm).to_dict().items() if value != default[name]}
         for arm in [*ARMS, "leap,leap_weight=0.3"]
     }
     unlabelled = {"shaping": "zoom", "unlabelled": True, "beta": 1, "save_strategy": "steps", "save_steps": 10}
     assert changes == {
-        "cold-start": {"shaping": "zoom"},
-        "agreement": {},
+        "cold-start": {},
+        "default": {},
         "zoom-shuffled": {"shaping": "zoom", "shuffle_reliability": True},
         "oracle": {"shaping": "none", "zoom_box_weight": 2},
         "unlabelled": unlabelled,
@@ -131,17 +131,17 @@ def weights(folder):
 
 @pytest.mark.slow
 def test_arms_start_alike_and_finished_runs_are_kept(ablate, monkeypatch):
-    arms = ["cold-start", "none", "agreement", "shuffled", "leap,leap_weight=0"]
+    arms = ["cold-start", "none", "default", "shuffled", "leap,leap_weight=0"]
     lines = ablate(f"--arms {' '.join(arms)}")
     assert [(line["arm"], line["seed"]) for line in lines] == [(arm, 3) for arm in arms]
-    summary = json.loads(Path("out/seed-3/agreement/eval/summary.json").read_text())["agreement"]
+    summary = json.loads(Path("out/seed-3/default/eval/summary.json").read_text())["default"]
     assert lines[2]["auroc_reasoning"] == pytest.approx(summary["auroc"]["reasoning"], abs=0.02)
     none, default, shuffled, weightless = (weights(f"out/seed-3/{arm}/train") for arm in arms[1:])
     assert np.array_equal(none, weightless)
     assert len({each.tobytes() for each in (none, default, shuffled)}) == 3
     page = Path("out/curves.html").read_text()
     first_chart = json.loads(html.unescape(page.split('data-chart="')[1].partition('"')[0]))
-    assert [name for name, points in first_chart["series"] if points] == arms[1:] and "agreement - shuffled" in page
+    assert [name for name, points in first_chart["series"] if points] == arms[1:] and "default - shuffled" in page
 
     monkeypatch.setattr(runs, "RTWITrainer", None)
     monkeypatch.setattr(runs, "evaluate", None)
@@ -151,7 +151,7 @@ def test_arms_start_alike_and_finished_runs_are_kept(ablate, monkeypatch):
 @pytest.mark.slow
 def test_arms_see_only_the_answers_that_they_are_given(ablate, capsys):
     arms = ["none,labelled=0.5", "unlabelled", "unlabelled,labelled=0.5"]
-    assert [line["arm"] for line in ablate(f"--arms default {' '.join(arms)}")] == ["zoom", *arms]
+    assert [line["arm"] for line in ablate(f"--arms {' '.join(arms)}")] == arms
     seen = [
         {
             trace.qid: trace.ground_truth

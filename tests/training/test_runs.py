@@ -27,9 +27,10 @@ def test_logs_and_saved_groups(folders, tmp_path):
     last_turns = [trace.entropy[trace.turn_boundaries[-1][0] :] for trace in traces]
     assert log["reasoning/length"] == pytest.approx(sum(map(len, last_turns)) / 8)
     assert log["reasoning/entropy"] == pytest.approx(sum(sum(turn) / len(turn) for turn in last_turns) / 8)
-    assert all(0 <= log[f"auroc/{name}"] <= 1 for name in ("mining", "reasoning", "leap"))
+    for name in ("mining", "reasoning", "leap"):
+        assert 0 <= log[f"auroc/{name}"] <= 1
+        assert f"rewards/{name}/mean" in log
     assert log["grounded"] == 3 / 6  # the right traces that zoom hold the box
-    assert {"rewards/zoom_value/mean", "zoom_reward", "signal/labelled"} <= log.keys()
     assert sorted(path.name for path in (tmp_path / "traces").iterdir()) == ["step-000000.jsonl", "step-000002.jsonl"]
     saved = list(read_traces(tmp_path / "traces" / "step-000002.jsonl"))
     assert [(trace.rewards["correctness"], trace.advantage > 0) for trace in saved] == [(1, True), (0, False)] * 2

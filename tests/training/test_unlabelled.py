@@ -104,9 +104,8 @@ def test_what_is_refused(options, data, message):
         Task(RTWIConfig(**options), data, ())
 
 
-def test_the_default_shaping_follows_the_other_options():
-    options = ({}, {"leap_weight": 0}, {"reliability_k": 4}, {"importance_sampling_level": "sequence"})
-    assert [RTWIConfig(**given).shaping for given in options] == ["zoom", "agreement", "agreement", "none"]
+def test_the_default_shaping():
+    assert [RTWIConfig(unlabelled=unlabelled).shaping for unlabelled in (False, True)] == ["agreement", "zoom"]
 
 
 def test_a_refill_keeps_the_kind_of_row_and_ignores_small_differences_between_zooms():
