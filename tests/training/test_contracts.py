@@ -65,7 +65,8 @@ def test_every_text_layer_gets_the_layout_and_no_mask_is_built(folder):
         return torch.zeros_like(query)
 
     tokens = Segment([1, 2, 3, 4, 5])
-    output = backend.forward(backend.model, tokens, backend.family.positions(tokens, 0)[0], attend, np.array([4, 4, 0]))
+    positions = backend.family.positions(tokens, 0)[0]
+    output = backend.forward(backend.model, tokens, positions, attend, None, np.array([4, 4, 0]))
     assert layers == [(0, 5, 5), (1, 5, 5)]
     assert masks[0].numel() == 1
     assert output.logits.shape[:2] == (1, 3)
