@@ -107,6 +107,8 @@ def _summarise(rows: Sequence[Figures]) -> Figures:
     figures = {name: known_mean(values) for name, values in columns.items()}
     for name, values in columns.items():
         if name == "reward" or name.startswith("rewards/"):
+            if abs(figures[name]) < 1e-12:  # a rank's mean is 0, and a chart would magnify its rounding
+                figures[name] = 0.0
             deviation = math.sqrt(known_mean((values - figures[name]) ** 2))
             figures["reward_std" if name == "reward" else name.removesuffix("mean") + "std"] = deviation
     for name in Scores._fields if "rewards/correctness/mean" in columns else ():
