@@ -9,7 +9,7 @@ import zlib
 import numpy as np
 
 from rtwi_train.core.trace import Trace
-from rtwi_train.rtwi.reliability import Stage, Stages, leap
+from rtwi_train.rtwi.reliability import Stage, Stages
 from rtwi_train.rtwi.voting import METHODS, Ballot, VoteOptions
 from rtwi_train.rtwi.voting.election import Election
 
@@ -28,8 +28,9 @@ class Evidence:
         for ballot in self._ballots:
             mining, reasoning = ballot.stages.mining, ballot.stages.reasoning
             ballot.stages = Stages(mining and _condensed(mining), _condensed(reasoning))
-        self._called = np.array([any(turn.call_spans for turn in trace.turns) for trace in group])
-        self._usable = np.array([trace.answer is not None and _has_a_result(trace) for trace in group])
+        self.called = np.array([any(turn.call_spans for turn in trace.turns) for trace in group])
+        # Which traces got a tool's result and then answered.
+        self.comparable = np.array([trace.answer is not None and _has_a_result(trace) for trace in group])
         if shuffled:
             self._shuffle()
 
@@ -46,7 +47,7 @@ class Evidence:
 
     def leap_ranks(self) -> np.ndarray:
         """Of the leap over the size of both reliabilities, as in the vote's weight."""
-        leaps = [leap(mining, last) / (abs(mining + last) or 1) for mining, last, _ in self.scores()]
+        leaps = [gap / (abs(mining + last) or 1) for mining, last, gap in self.scores()]
         return self._ranks(np.nan_to_num(leaps))
 
     def winner(self, method: str) -> tuple[str | None, np.ndarray]:
@@ -63,11 +64,6 @@ class Evidence:
         answers = [spellings[ballot.candidate] for ballot in self._ballots]
         return np.array([(answers.count(answer) - 1) / (len(answers) - 1) if answer else 0.0 for answer in answers])
 
-    @property
-    def comparable(self) -> np.ndarray:
-        """Which traces got a tool's result and then answered."""
-        return self._usable
-
     def _election(self, method: str) -> Election:
         election = METHODS[method](VoteOptions(), len(self._ballots))
         for ballot in self._ballots:
@@ -79,18 +75,18 @@ class Evidence:
 
         A trace whose calls all failed, or that gave no answer, ranks below the others whatever its score.
         """
-        ranks, usable = np.zeros(len(scores)), self._usable[self._called]
-        if len(scores := scores[self._called]) < 2 or not usable.any():
+        ranks, usable = np.zeros(len(scores)), self.comparable[self.called]
+        if len(scores := scores[self.called]) < 2 or not usable.any():
             return ranks
         margin = MARGIN * np.abs(scores[usable]).max() or math.inf
         by_score = np.clip((scores[:, None] - scores) / margin, -1, 1)
         above = np.where(usable[:, None] & usable, by_score, usable[:, None].astype(int) - usable)
-        ranks[self._called] = above.sum(axis=1) / (len(scores) - 1)
+        ranks[self.called] = above.sum(axis=1) / (len(scores) - 1)
         return ranks
 
     def _shuffle(self) -> None:
         # Seeded by the scores, so that a resumed run repeats it and the sampler's random numbers are left alone.
-        rng, places = np.random.default_rng(zlib.crc32(self.doubts().tobytes())), np.flatnonzero(self._usable)
+        rng, places = np.random.default_rng(zlib.crc32(self.doubts().tobytes())), np.flatnonzero(self.comparable)
         stages = [self._ballots[place].stages for place in rng.permutation(places)]
         for place, swapped in zip(places, stages, strict=True):
             self._ballots[place].stages = swapped

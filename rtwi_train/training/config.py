@@ -42,7 +42,8 @@ _SettingOverrides: Any = make_dataclass(
 )
 
 
-def _weights_of(terms: Iterable[str]) -> list[str]:
+def weight_options(terms: Iterable[str]) -> list[str]:
+    """The names of the options that weigh these terms."""
     return [f"{name}_weight" for name in terms]
 
 
@@ -322,14 +323,14 @@ class RTWIConfig(RunOptions, GRPOConfig):
                 "importance_sampling_level sequence would give every token its trace's mean advantage, "
                 "so it cannot go with shaping: zoom, zoom_box_weight or unlabelled"
             )
-        for_unlabelled = ["labelled_share", "vote_method", "stop_on_collapse", *_weights_of(UNLABELLED_TERMS)]
+        for_unlabelled = ["labelled_share", "vote_method", "stop_on_collapse", *weight_options(UNLABELLED_TERMS)]
         for is_met, need, names in (
             (self.unlabelled, "unlabelled: true", for_unlabelled),
             (self.shaping == "zoom", "shaping: zoom", ["zoom_value_weight"]),
             (
                 self.shaping != "zoom",
                 "shaping: agreement or bonus",
-                _weights_of(Scores._fields),
+                weight_options(Scores._fields),
             ),
             (self.shaping == "zoom" or self.unlabelled, "shaping: zoom, or unlabelled: true", ["shuffle_reliability"]),
             (self._has_kl, "beta above 0", ["kl_on"]),

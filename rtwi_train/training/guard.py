@@ -5,7 +5,6 @@ import warnings
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from statistics import fmean
 from typing import Literal
 
 import numpy as np
@@ -108,9 +107,9 @@ class Guard(Hook):
     def on_save(self, args: RTWIConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._history.last_saved = state.global_step
 
-    def checkpoints_to_keep(self, state: TrainerState) -> list[int]:
-        """The best by eval_data, the last healthy one, and the one that is being judged."""
-        return [state.best_global_step or 0, self._history.healthy, self._history.before_window]
+    def checkpoints_to_keep(self) -> list[int]:
+        """The last healthy one, and the one that is being judged."""
+        return [self._history.healthy, self._history.before_window]
 
     def on_load(self, checkpoint: Path | None) -> None:
         self._history, self.collapse, self.has_chosen_the_result = History(), "", False
@@ -159,6 +158,5 @@ class Guard(Hook):
             return "labelled", Products.of(places, credits[ranked]), None
         answer, agrees = evidence.winner("majority")
         dissent = (agrees == 0) & [trace.answer is not None for trace in group]
-        tool_rate = fmean(any(turn.call_spans for turn in trace.turns) for trace in group)
-        sighting = Sighting(answer, evidence.doubts()[dissent].tolist(), tool_rate)
+        sighting = Sighting(answer, evidence.doubts()[dissent].tolist(), float(evidence.called.mean()))
         return "unlabelled", Products.of(places, evidence.support()[ranked]), sighting

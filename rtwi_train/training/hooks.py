@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from transformers import TrainerCallback, TrainerState
+from transformers import TrainerCallback
 
 from rtwi_train.rollout.episode import Group
 
@@ -25,6 +25,6 @@ class Hook(TrainerCallback):
     def on_write(self, folder: Path) -> None:
         """On the rank that saves: add files to a model or checkpoint before it gets its name."""
 
-    def checkpoints_to_keep(self, state: TrainerState) -> list[int]:
-        """The steps of those that save_total_limit must spare."""
+    def checkpoints_to_keep(self) -> list[int]:
+        """The steps of those that save_total_limit must spare, beside the best."""
         return []

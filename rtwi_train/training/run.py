@@ -196,7 +196,7 @@ class Run(Trainer):
             self.save_model(_internal_call=True)  # the push copies the same files there, unchecked
             Trainer._push_from_checkpoint(self, str(folder / f"checkpoint-{step}"))
         if self.args.should_save and (self.args.save_total_limit or 0) > 0:
-            spared = [step for hook in self.hooks for step in hook.checkpoints_to_keep(self.state)]
+            spared = [step for hook in self.hooks for step in hook.checkpoints_to_keep()]
             keep_latest(folder, self.args.save_total_limit, [self.state.best_global_step, *spared])
 
     def _determine_best_metric(self, metrics: dict[str, float], trial: object) -> bool:

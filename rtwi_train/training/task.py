@@ -22,7 +22,7 @@ from rtwi_train.rollout.environment import Environment
 from rtwi_train.rollout.episode import Episode, Group
 from rtwi_train.rollout.sampler import Sampler, paper_sampling
 from rtwi_train.rtwi.rewards import DEFAULT_WEIGHTS, LABELLED_TERMS, Reward, Term
-from rtwi_train.training.config import RTWIConfig
+from rtwi_train.training.config import RTWIConfig, weight_options
 from rtwi_train.training.preparing import training_questions
 from rtwi_train.training.reward_funcs import RewardFuncs
 
@@ -70,7 +70,7 @@ class Task:
             for_answers = [
                 "labelled_share",
                 *["shaping"] * (args.shaping != "zoom"),
-                *(f"{name}_weight" for name in LABELLED_TERMS),
+                *weight_options(LABELLED_TERMS),
             ]
             refuse_unused(args, for_answers, "rows with an answer")
             if mapped := [pair for pair in args.columns or () if pair.strip().lower().startswith("answer")]:
